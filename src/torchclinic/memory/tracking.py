@@ -1,0 +1,145 @@
+"""Count the live bytes of tensors by watching every operator that torch runs."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchclinic._text import format_bytes
+from torchclinic.report import ClinicError
+
+aten = torch.ops.aten
+
+
+class Usage:
+    """Bytes of the tensors that a tracked block made.
+
+    `peak` is the most that were alive at once. `current` is what is alive now, and goes on falling
+    after the block as tensors are freed. `history`, when asked for, is `current` after each
+    allocation.
+    """
+
+    def __init__(self, *, history: bool = False) -> None:
+        self.peak = 0
+        self.current = 0
+        self.history: list[int] | None = [] if history else None
+        self._live: dict[int, tuple[int, weakref.ref[UntypedStorage]]] = {}
+
+    def __repr__(self) -> str:
+        return f"Usage(peak={format_bytes(self.peak)}, current={format_bytes(self.current)})"
+
+    def _growth(self, storage: UntypedStorage) -> int:
+        return storage.nbytes() - self._live.get(id(storage), (0,))[0]
+
+    def _count(self, storage: UntypedStorage) -> None:
+        growth, key = self._growth(storage), id(storage)
+        if growth:
+            self._live[key] = storage.nbytes(), weakref.ref(storage, partial(self._forget, key))
+            self.current += growth
+            self.peak = max(self.peak, self.current)
+            if self.history is not None:
+                self.history.append(self.current)
+
+    def _forget(self, key: int, _reference: object) -> None:
+        self.current -= self._live.pop(key, (0,))[0]
+
+
+def _storages(value: object, found: dict[int, UntypedStorage]) -> dict[int, UntypedStorage]:
+    """Add to `found` every storage behind an operator's arguments or results."""
+    if isinstance(value, Tensor):
+        if hasattr(value, "__tensor_flatten__"):  # a subclass that wraps other tensors
+            _storages([getattr(value, name) for name in value.__tensor_flatten__()[0]], found)
+        elif value.layout == torch.sparse_coo:
+            _storages([value._indices(), value._values()], found)
+        elif value.layout in (torch.sparse_csr, torch.sparse_bsr):
+            _storages([value.crow_indices(), value.col_indices(), value.values()], found)
+        elif value.layout in (torch.sparse_csc, torch.sparse_bsc):
+            _storages([value.ccol_indices(), value.row_indices(), value.values()], found)
+        elif value.layout == torch.strided and value.device.type != "meta":
+            _storages(value.untyped_storage(), found)
+    elif isinstance(value, UntypedStorage):
+        found[id(value)] = value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            _storages(item, found)
+    return found
+
+
+class _Watcher(TorchDispatchMode):
+    supports_higher_order_operators = True  # such as `torch.cond`: their results are counted
+
+    def __init__(self, usage: Usage, budget: int | None) -> None:
+        super().__init__()
+        self.usage, self.budget = usage, budget
+        self.previous: object = None
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        older = {key: s.nbytes() for key, s in _storages([args, list(kwargs.values())], {}).items()}
+        if func is aten.lift_fresh.default:
+            older.clear()  # `torch.tensor(data)` allocates first, and passes by only afterwards
+        elif func is aten.copy_.default and self._is_storage_clone(args[0]):
+            older.pop(id(args[0].untyped_storage()), None)
+        self.previous = func
+
+        result = func(*args, **kwargs)
+        made = [
+            storage
+            for key, storage in _storages(result, {}).items()
+            if storage.nbytes() != older.get(key)  # new, or reallocated by `out=` or `resize_`
+        ]
+        wanted = sum(map(self.usage._growth, made))
+        if self.budget is not None and wanted > 0 and self.usage.current + wanted > self.budget:
+            del result, made  # or the traceback would keep what was refused
+            raise torch.OutOfMemoryError(
+                f"The simulated card is out of memory (torchclinic.memory.limit). Tried to "
+                f"allocate {format_bytes(wanted)} in {func.name().partition('.')[0]}, with "
+                f"{format_bytes(self.usage.current)} of {format_bytes(self.budget)} in use."
+            )
+        for storage in made:
+            self.usage._count(storage)
+        return result
+
+    def _is_storage_clone(self, target: Tensor) -> bool:
+        # `copy.deepcopy` allocates outside any operator, then wraps the new storage and fills it.
+        return self.previous is aten.set_.source_Storage and target.dtype == torch.uint8
+
+
+@contextmanager
+def track(*, history: bool = False) -> Iterator[Usage]:
+    """Measure the tensors made inside the block, on any device. Views cost nothing.
+
+    >>> with track() as usage:
+    ...     x = torch.ones(1024)
+    ...     x = x + 1
+    >>> usage
+    Usage(peak=8.0 KiB, current=4.0 KiB)
+    """
+    usage = Usage(history=history)
+    with _Watcher(usage, None):
+        yield usage
+
+
+@contextmanager
+def limit(n_bytes: float, *, history: bool = False) -> Iterator[Usage]:
+    """Like `track`, but raise `torch.OutOfMemoryError` when the block would hold over `n_bytes`.
+
+    It simulates a small card. The operator that crosses the line does run, and its result is
+    thrown away, so this is no protection from a single allocation that the machine cannot make.
+    """
+    if isinstance(n_bytes, bool) or not isinstance(n_bytes, Real) or not 0 <= n_bytes < 2**63:
+        raise ClinicError(
+            f"{n_bytes!r} is not a memory limit. Give a number of bytes, such as 200 * 2**20 "
+            "for 200 MiB."
+        )
+    usage = Usage(history=history)
+    with _Watcher(usage, int(n_bytes)):
+        yield usage

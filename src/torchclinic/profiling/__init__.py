@@ -1,0 +1,7 @@
+"""Time candidates against each other, and put profiler traces side by side."""
+
+from torchclinic.profiling.comparison import Comparison, Timing
+from torchclinic.profiling.timing import compare
+from torchclinic.profiling.traces import merge_traces
+
+__all__ = ["Comparison", "Timing", "compare", "merge_traces"]

@@ -1,0 +1,95 @@
+"""From paired timings to a speed-up, an interval and a verdict."""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torchclinic._text import table_html, table_text
+
+Verdict = Literal["faster", "slower", "same", "unclear"]
+
+CONFIDENCE = 0.99
+# With fewer, even the range of all ratios would miss the true median too often.
+FEWEST_ROUNDS = 8
+_HEADER = ("candidate", "time", "speed-up", f"{CONFIDENCE:.0%} interval", "verdict")
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One candidate. `seconds` is its median time a call, and `samples` has one time a round."""
+
+    seconds: float
+    speedup: float
+    interval: tuple[float, float]
+    verdict: Verdict
+    samples: tuple[float, ...] = field(repr=False)
+
+
+def judge(baseline: Sequence[float], samples: Sequence[float], tolerance: float) -> Timing:
+    """Compare round by round, so that a slow spell of the machine cancels out."""
+    ratios = sorted(base / own for base, own in zip(baseline, samples, strict=True))
+    speedup = statistics.median(ratios)
+    outside = _ratios_outside_interval(len(ratios))
+    low, high = ratios[outside], ratios[-1 - outside]
+    verdict: Verdict = "unclear"
+    if 1 - tolerance <= low and high <= 1 + tolerance:
+        verdict = "same"
+    elif low > 1 and speedup > 1 + tolerance:
+        verdict = "faster"
+    elif high < 1 and speedup < 1 - tolerance:
+        verdict = "slower"
+    return Timing(statistics.median(samples), speedup, (low, high), verdict, tuple(samples))
+
+
+def _ratios_outside_interval(rounds: int) -> int:
+    """How many to drop from each end. The sign test: it assumes nothing about the noise's shape."""
+    tail = 0
+    for outside in range(rounds):
+        tail += math.comb(rounds, outside)
+        if 2 * tail / 2**rounds > 1 - CONFIDENCE:
+            break
+    return max(0, outside - 1)
+
+
+class Comparison(Mapping[str, Timing]):
+    """Timings by label, the baseline first. It prints as a table."""
+
+    def __init__(self, timings: Mapping[str, Timing]) -> None:
+        self._timings = dict(timings)
+
+    def __getitem__(self, label: str) -> Timing:
+        return self._timings[label]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._timings)
+
+    def __len__(self) -> int:
+        return len(self._timings)
+
+    def _rows(self) -> list[list[str]]:
+        rows = [
+            [
+                str(label),
+                _format_seconds(timing.seconds),
+                f"{timing.speedup:.2f}x",
+                "{:.2f} to {:.2f}".format(*timing.interval),
+                timing.verdict,
+            ]
+            for label, timing in self.items()
+        ]
+        rows[0][2:] = ["", "", "baseline"]
+        return rows
+
+    def __repr__(self) -> str:
+        return table_text(_HEADER, self._rows())
+
+    def _repr_html_(self) -> str:
+        return table_html(_HEADER, self._rows())
+
+
+def _format_seconds(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.2f} µs"

@@ -1,0 +1,106 @@
+"""Time functions fairly: warm, interleaved, and with the device's queue drained."""
+
+import gc
+import math
+import random
+from collections.abc import Callable, Mapping
+from time import perf_counter
+
+import torch
+
+from torchclinic._state import preserved_random_state
+from torchclinic.profiling.comparison import FEWEST_ROUNDS, Comparison, judge
+from torchclinic.report import ClinicError
+
+# A sample much shorter than this would measure the clock and the loop.
+_SHORTEST_SAMPLE_SECONDS = 0.002
+_MOST_ROUNDS = 1000
+
+
+def compare(
+    candidates: Mapping[str, Callable[[], object]],
+    *,
+    tolerance: float = 0.05,
+    seconds: float = 2.0,
+    warmup: int = 3,
+) -> Comparison:
+    """Time functions that take no arguments against the first of them.
+
+    After `warmup` calls of each, they take turns in shuffled order for about `seconds` in all, and
+    for at least eight rounds. A verdict is "same" when the whole 99% interval of the speed-up lies
+    within `tolerance` of 1. It is "faster" or "slower" when the interval excludes 1 and the
+    speed-up is beyond the tolerance. Otherwise it is "unclear": try more `seconds`.
+
+    >>> result = compare({"long": lambda: sum(range(10**5)), "short": list}, seconds=0.1)
+    >>> list(result)
+    ['long', 'short']
+    """
+    _validate(candidates, tolerance, seconds, warmup)
+    with preserved_random_state():
+        calls = {label: _warm_up(function, warmup) for label, function in candidates.items()}
+        samples: dict[str, list[float]] = {label: [] for label in candidates}
+        order, shuffler = list(candidates), random.Random()
+        deadline = perf_counter() + seconds
+        for finished in range(_MOST_ROUNDS):
+            if finished >= FEWEST_ROUNDS and perf_counter() >= deadline:
+                break
+            shuffler.shuffle(order)
+            for label in order:
+                samples[label].append(_time(candidates[label], calls[label]) / calls[label])
+    baseline = next(iter(samples.values()))
+    return Comparison({label: judge(baseline, own, tolerance) for label, own in samples.items()})
+
+
+def _validate(candidates: object, tolerance: float, seconds: float, warmup: int) -> None:
+    if not isinstance(candidates, Mapping) or len(candidates) < 2:
+        raise ClinicError(
+            "A comparison needs a dictionary of two or more functions, the baseline first: "
+            'compare({"dense": lambda: dense(x), "pruned": lambda: pruned(x)}).'
+        )
+    for label, function in candidates.items():
+        if not callable(function):
+            raise ClinicError(
+                f"The candidate {label!r} is a {type(function).__name__}, not a function. "
+                "Write `lambda: model(x)` in place of `model(x)`."
+            )
+    if not 0 <= tolerance < 1:
+        raise ClinicError(f"The tolerance {tolerance!r} is not a share. For 5%, give 0.05.")
+    if not 0 <= seconds < math.inf:
+        raise ClinicError(f"Cannot measure for {seconds!r} seconds. Give a time of 0 or more.")
+    if not isinstance(warmup, int) or warmup < 0:
+        raise ClinicError(f"Cannot warm up {warmup!r} times. Give a whole number, 0 or more.")
+
+
+def _warm_up(function: Callable[[], object], warmup: int) -> int:
+    """Warm `function`, and return how many calls make one sample."""
+    _time(function, warmup)
+    calls = 1
+    while _time(function, calls) < _SHORTEST_SAMPLE_SECONDS:
+        calls *= 2
+    return calls
+
+
+def _time(function: Callable[[], object], calls: int) -> float:
+    # A garbage collection can outlast a sample, and would be charged to whoever happened to run.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        _synchronise()
+        start = perf_counter()
+        for _ in range(calls):
+            function()
+        _synchronise()
+        return perf_counter() - start
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _synchronise() -> None:
+    if torch.cuda.is_initialized():
+        for index in range(torch.cuda.device_count()):
+            # Waiting on a card that is not in use would create a context on it.
+            if torch.cuda.memory_reserved(index):
+                torch.cuda.synchronize(index)
+    elif torch.backends.mps.is_available():
+        torch.mps.synchronize()

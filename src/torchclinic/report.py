@@ -1,0 +1,118 @@
+"""What a diagnostic returns, and what the package raises."""
+
+import textwrap
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from torchclinic._text import callout_html, escaped, printable, prose_html
+
+Severity = Literal["error", "warning", "info"]
+
+# Most severe first.
+_COLOURS = {"error": "#d55e00", "warning": "#e69f00", "info": "#0072b2"}
+_NAMES_SHOWN = 6
+
+
+class ClinicError(Exception):
+    """A mistake that the caller can mend. The message names the cause and the remedy."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that a diagnostic saw.
+
+    Programs should test `code`, which is stable. The wording of `message` and `fix` is not.
+    `names` lists the parameters, keys or files concerned.
+    """
+
+    code: str
+    severity: Severity
+    message: str
+    fix: str = ""
+    names: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.severity not in _COLOURS:
+            raise ClinicError(
+                f"{self.severity!r} is not a severity. Use 'error', 'warning' or 'info'."
+            )
+        names = (self.names,) if isinstance(self.names, str) else tuple(self.names)
+        object.__setattr__(self, "names", names)
+
+    def _some_names(self) -> str:
+        shown = ", ".join(self.names[:_NAMES_SHOWN])
+        hidden = len(self.names) - _NAMES_SHOWN
+        return f"{shown} and {hidden} more" if hidden > 0 else shown
+
+    def __str__(self) -> str:
+        paragraphs = [
+            self.message,
+            self.names and f"Concerns: {self._some_names()}",
+            self.fix and f"Fix: {self.fix}",
+        ]
+        wrapper = textwrap.TextWrapper(
+            width=96,
+            initial_indent="  ",
+            subsequent_indent="  ",
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        body = [wrapper.fill(printable(text)) for text in paragraphs if text]
+        return "\n".join([f"{self.severity.upper()} [{printable(self.code)}]", *body])
+
+    def _repr_html_(self) -> str:
+        body = f"<code>{escaped(self.code)}</code><br>{prose_html(self.message)}"
+        if self.names:
+            body += f"<br><em>Concerns:</em> {escaped(self._some_names())}"
+        if self.fix:
+            body += f"<br><em>Fix:</em> {prose_html(self.fix)}"
+        return callout_html(_COLOURS[self.severity], self.severity.capitalize(), body)
+
+
+class Report:
+    """Findings, the most severe first.
+
+    >>> report = Report([Finding("no-gpu", "info", "There is no GPU.")], title="Set-up")
+    >>> report.ok
+    True
+    >>> print(report)
+    Set-up: no problems
+    <BLANKLINE>
+    INFO [no-gpu]
+      There is no GPU.
+    """
+
+    def __init__(self, findings: Iterable[Finding] = (), *, title: str = "Report") -> None:
+        order = list(_COLOURS)
+        self.title = title
+        self.findings = tuple(sorted(findings, key=lambda found: order.index(found.severity)))
+
+    @property
+    def ok(self) -> bool:
+        """False when any finding is an error."""
+        return all(finding.severity != "error" for finding in self.findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The whole report as data that `json.dumps` accepts."""
+        findings = [{**asdict(found), "names": list(found.names)} for found in self.findings]
+        return {"title": self.title, "ok": self.ok, "findings": findings}
+
+    def raise_if_failed(self) -> None:
+        """Raise `ClinicError`, with the report as its message, unless the report is ok."""
+        if not self.ok:
+            raise ClinicError(str(self))
+
+    def _headline(self) -> str:
+        counts = []
+        for severity in ("error", "warning"):
+            if count := sum(finding.severity == severity for finding in self.findings):
+                counts.append(f"{count} {severity}{'s' if count > 1 else ''}")
+        return f"{self.title}: {', '.join(counts) or 'no problems'}"
+
+    def __repr__(self) -> str:
+        return "\n\n".join([printable(self._headline()), *map(str, self.findings)])
+
+    def _repr_html_(self) -> str:
+        body = "".join(finding._repr_html_() for finding in self.findings)
+        return f"<div><p><strong>{escaped(self._headline())}</strong></p>{body}</div>"
