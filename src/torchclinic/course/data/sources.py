@@ -1,0 +1,54 @@
+"""Choose where a chapter's images come from."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from torchclinic.course.data.folders import read_folder
+from torchclinic.course.data.packaged import SUBSET, fashion_mnist_subset
+from torchclinic.course.data.splits import Images, Split, assemble, hold_out
+from torchclinic.course.downloads import downloading
+from torchclinic.course.workspace import output_dir
+from torchclinic.report import ClinicError
+
+_TORCHVISION_CLASSES = {"fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10"}
+
+
+def images(source: str | os.PathLike[str] = SUBSET, *, size: int = 32) -> Images:
+    """Load labelled images into memory.
+
+    `source` is "fashion-mnist-small" (in the package), "fashion-mnist" or "cifar10" (downloaded
+    once, to `outputs/downloads`), or a folder with a subfolder for each class. A folder's images
+    are scaled and cropped to `size` pixels square.
+
+    >>> images().train
+    Split(10,000 images of 1x28x28)
+    """
+    if source == SUBSET:
+        return fashion_mnist_subset()
+    if isinstance(source, str) and source in _TORCHVISION_CLASSES:
+        return _download(source)
+    if isinstance(source, str | os.PathLike) and source and Path(source).expanduser().is_dir():
+        return read_folder(Path(source).expanduser(), size)
+    names = ", ".join(map(repr, [SUBSET, *_TORCHVISION_CLASSES]))
+    raise ClinicError(
+        f"{str(source)!r} is neither a folder nor a data set that the course knows. Use one of "
+        f"{names}, or the path of a folder with a subfolder of images for each class."
+    )
+
+
+def _download(name: str) -> Images:
+    from torchvision import datasets
+
+    load = getattr(datasets, _TORCHVISION_CLASSES[name])
+    root = output_dir("downloads")
+    with downloading(name, f'DATA = "{SUBSET}"'):
+        parts = [load(root, train=train, download=True) for train in (True, False)]
+
+    splits = []
+    for part in parts:
+        x = torch.as_tensor(part.data)
+        x = x.unsqueeze(1) if x.ndim == 3 else x.permute(0, 3, 1, 2)
+        splits.append(Split(x, torch.as_tensor(part.targets)))
+    return assemble(name, parts[0].classes, [*hold_out(splits[0], 0.1), splits[1]])

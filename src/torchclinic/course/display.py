@@ -1,0 +1,37 @@
+"""Small tables for the notebooks."""
+
+from collections.abc import Iterable, Sequence
+
+from torchclinic._text import table_html, table_text
+from torchclinic.report import ClinicError
+
+
+class Table:
+    """Rows of text that print as columns, and as HTML in a notebook."""
+
+    def __init__(self, header: list[str], rows: list[list[str]]) -> None:
+        self.header, self.rows = header, rows
+
+    def __repr__(self) -> str:
+        return table_text(self.header, self.rows)
+
+    def _repr_html_(self) -> str:
+        return table_html(self.header, self.rows)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """A table that shows every cell as `str` does.
+
+    >>> table(["layer", "shape"], [["conv", (8, 1, 3, 3)], ["head", (10, 8)]])
+    layer         shape
+    conv   (8, 1, 3, 3)
+    head        (10, 8)
+    """
+    cells = [[str(cell) for cell in row] for row in rows]
+    for row in cells:
+        if len(row) != len(header):
+            raise ClinicError(
+                f"The row {row} has {len(row)} cells, but the header has {len(header)}. "
+                "Give every row one cell for each column."
+            )
+    return Table(list(header), cells)

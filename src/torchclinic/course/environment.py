@@ -1,0 +1,102 @@
+"""Is this machine ready for the course?"""
+
+import os
+import platform
+import tempfile
+from collections.abc import Iterator
+from importlib import metadata
+
+import psutil
+import torch
+from packaging.requirements import Requirement
+
+from torchclinic._text import format_bytes
+from torchclinic.course.workspace import output_dir
+from torchclinic.memory import gpus
+from torchclinic.report import ClinicError, Finding, Report
+
+_MEMORY_NEEDED = 4 * 2**30
+# Packages that only some chapters need, so that the rest of the course works without them.
+_CHAPTERS_NEEDING = {
+    "gputil": "chapters 04 and 06",
+    "ipywidgets": "tidy output in chapter 05",
+    "pandas": "chapters 05 and 06",
+    "ray": "chapter 05",
+    "safetensors": "the optional download in chapter 03",
+    "scikit-learn": "chapters 05 and 06",
+    "setuptools": "GPUtil, in chapters 04 and 06",
+    "torch-pruning": "chapters 01 and 03",
+}
+
+
+def check_environment() -> Report:
+    """Versions, device, memory and optional parts, with a remedy for whatever is amiss."""
+    findings = [*_packages(), _device(), _memory(), *_distributed(), *_output_folder()]
+    return Report(findings, title="This machine")
+
+
+def _packages() -> Iterator[Finding]:
+    versions = [f"Python {platform.python_version()}"]
+    for requirement in map(Requirement, metadata.requires("torchclinic") or ()):
+        if requirement.marker is not None:  # an extra
+            continue
+        name = requirement.name
+        try:
+            version = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            code, problem = "package-missing", "is not installed"
+        else:
+            if name in ("torch", "torchvision", "ray", "torch-pruning"):
+                versions.append(f"{name} {version}")
+            if requirement.specifier.contains(version, prereleases=True):
+                continue
+            code, problem = "package-old", f"{version} is older than the course expects"
+        yield Finding(
+            code,
+            "warning" if name in _CHAPTERS_NEEDING else "error",
+            f"{name} {problem}. It is needed for {_CHAPTERS_NEEDING.get(name, 'every chapter')}.",
+            f'Run `%pip install "{requirement}"` in a cell, then restart the kernel.',
+        )
+    yield Finding("versions", "info", ", ".join(versions) + ".")
+
+
+def _device() -> Finding:
+    if torch.cuda.is_available():
+        return Finding("device", "info", f"The chapters will use {torch.cuda.get_device_name()}.")
+    cards = gpus()
+    absent = cards.status in ("no-nvidia-smi", "no-cards")
+    message = f"The chapters will use the CPU ({os.cpu_count()} cores), which is enough."
+    if absent:
+        return Finding("device", "info", f"{message} {cards.note}")
+    return Finding("gpu-unusable", "warning", message, cards.note)
+
+
+def _memory() -> Finding:
+    memory = psutil.virtual_memory()
+    message = f"{format_bytes(memory.available)} of {format_bytes(memory.total)} of memory is free."
+    if memory.available >= _MEMORY_NEEDED:
+        return Finding("memory", "info", message)
+    fix = "A chapter can need 4 GB. Close other programs, and shut down other notebooks' kernels."
+    return Finding("memory-low", "warning", message, fix)
+
+
+def _distributed() -> Iterator[Finding]:
+    if not (torch.distributed.is_available() and torch.distributed.is_gloo_available()):
+        yield Finding(
+            "no-gloo",
+            "warning",
+            "This build of torch has no gloo backend, which section 5 of chapter 02 needs.",
+            "Install torch from PyPI, or skip that section.",
+        )
+
+
+def _output_folder() -> Iterator[Finding]:
+    try:
+        tempfile.TemporaryFile(dir=output_dir("")).close()
+    except (ClinicError, OSError):
+        yield Finding(
+            "read-only",
+            "error",
+            "The chapters cannot write to the folder `outputs` beside this notebook.",
+            "Copy the notebooks to a folder of your own.",
+        )

@@ -1,0 +1,73 @@
+"""Figures for chapter 01: what an optimizer holds."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+
+from torchclinic.course.figures.diagram import arrow, box, canvas
+from torchclinic.course.figures.style import BLUE, GREY, PALE, RED, SKY, WIDTH, picture
+
+
+@picture
+def who_holds_what() -> tuple[Figure, str]:
+    figure, axes = canvas(2.7, "The two halves of the loop never meet")
+    scheduler = box(axes, 0.07, 0.75, "scheduler", GREY)
+    optimizer = box(axes, 0.31, 0.75, "optimizer", GREY)
+    old = box(axes, 0.63, 0.75, "old parameters\n.grad is None")
+    dense = box(axes, 0.93, 0.75, "dense")
+    loss = box(axes, 0.31, 0.2, "loss", GREY)
+    new = box(axes, 0.63, 0.2, "new parameters\n.grad is full", RED)
+    pruned = box(axes, 0.93, 0.2, "pruned", RED)
+    arrow(axes, scheduler, optimizer, "sets lr")
+    arrow(axes, optimizer, old, "step()")
+    arrow(axes, dense, old, "owns")
+    arrow(axes, loss, new, "backward()")
+    arrow(axes, pruned, new, "owns")
+    arrow(axes, dense, pruned, "copied,\npruned", GREY, dashed=True)
+    return figure, (
+        "The optimizer steps the dense model's parameters, while backward fills the gradients "
+        "of the pruned model's. Nothing joins the two."
+    )
+
+
+@picture
+def half_applied_step(updated: Sequence[bool], differing: Sequence[int]) -> tuple[Figure, str]:
+    figure = Figure(figsize=(WIDTH, 1.9))
+    axes = figure.subplots()
+    axes.bar(differing, 0.7, bottom=0.65, width=0.8, color=RED)
+    axes.bar(range(len(updated)), 0.7, bottom=-0.35, width=0.8, color=PALE)
+    axes.bar(np.flatnonzero(updated), 0.7, bottom=-0.35, width=0.8, color=BLUE)
+    axes.set_yticks([0, 1], ["updated by step()", "state has the wrong shape"])
+    axes.set(title="step() stops at the first mismatch", xlabel="position in the optimizer")
+    axes.tick_params(axis="y", length=0)
+    axes.margins(x=0.01)
+    return figure, "Every tensor before the first wrong shape was updated, and none after it."
+
+
+@picture
+def slicing() -> tuple[Figure, str]:
+    figure = Figure(figsize=(WIDTH, 2.7))
+    figure.suptitle("Removing channels 1 and 4 of one layer", x=0.01, ha="left", weight="bold")
+    removed = [1, 4]
+    own, following = np.zeros((6, 4)), np.zeros((5, 6))
+    own[removed], following[:, removed] = 1, 1
+    panels = {"its weight and momentum lose rows": own, "the next layer's lose columns": following}
+    for axes, (title, cells) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        rows, columns = cells.shape
+        axes.pcolormesh(
+            np.arange(columns + 1) - 0.5,
+            np.arange(rows + 1) - 0.5,
+            cells,
+            cmap=ListedColormap([SKY, PALE]),
+            edgecolors="white",
+        )
+        axes.scatter(*np.nonzero(cells)[::-1], marker="x", color=RED)
+        axes.set(xticks=range(columns), yticks=range(rows), aspect="equal")
+        axes.set(xlabel="input channel", ylabel="output channel")
+        axes.set_title(title, loc="center", fontweight="normal", fontsize=10)
+        axes.invert_yaxis()
+        axes.spines[:].set_visible(False)
+        axes.tick_params(length=0)
+    return figure, "A removed channel is a row of one weight matrix and a column of the next."

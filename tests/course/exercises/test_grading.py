@@ -1,0 +1,56 @@
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from torchclinic import ClinicError, course
+from torchclinic.course import exercises
+
+ALL = {n: e for chapter in exercises.chapters() for n, e in exercises.of_chapter(chapter).items()}
+
+
+@pytest.mark.parametrize("number", ALL)
+def test_the_solution_passes_and_doing_nothing_does_not(number):
+    before = torch.get_rng_state()
+    with torch.no_grad():
+        assert course.check(number, ALL[number].solution).passed
+    assert course.check(number, lambda *args: None).status == "not yet"
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("number", ALL)
+def test_another_right_answer_and_two_wrong_ones_are_tried(number):
+    answers = runpy.run_path(str(Path(__file__).with_name(f"test_ch{number[:2]}.py")))["ANSWERS"]
+    complaints = [words for tried, _, words in answers if tried == number]
+    assert None in complaints and len(set(complaints) - {None}) >= 2
+
+
+def test_a_crash_quotes_the_learners_line():
+    def crashing(model):
+        return model.wieght
+
+    message = course.check("00.1", crashing).message
+    assert "`return model.wieght`" in message and "AttributeError" in message
+
+
+def test_torchs_own_not_implemented_is_a_mistake_not_a_blank():
+    assert course.check("00.1", lambda model: torch.nn.Module()(1)).status == "not yet"
+
+
+def test_a_called_function_is_told_from_a_function():
+    assert "without calling" in course.check("00.1", 8).message
+
+
+def test_hints_come_in_order_and_stop_at_the_last():
+    shown = [course.hint("06.3").data[:13] for _ in range(4)]
+    assert shown == [f"**Hint {level} of 3" for level in (1, 2, 3, 3)]
+    assert course.hint("6.3", 1).data.startswith("**Hint 1")
+    with pytest.raises(ClinicError, match="1 to 3"):
+        course.hint("06.3", 0)
+
+
+@pytest.mark.parametrize("number", ["01.9", "99.1", "", "__init__"])
+def test_an_unknown_exercise(number):
+    with pytest.raises(ClinicError, match="no exercise"):
+        course.solution(number)
