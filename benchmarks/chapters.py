@@ -1,0 +1,69 @@
+"""Wall time and peak memory of each chapter, against its budget on two cores.
+
+    python benchmarks/chapters.py NOTEBOOK...
+
+Time includes starting the kernel. Memory is sampled five times a second, and summed over the
+kernel and every process that it starts. On Linux, pages that they share count once (PSS).
+"""
+
+import argparse
+import os
+import platform
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+SECONDS_ALLOWED = {"05_ray_tune": 180}
+DEFAULT_SECONDS, TOTAL_SECONDS, BYTES_ALLOWED = 120, 600, 4e9
+# Runs the notebook from its own folder, and saves nothing.
+RUNNER = "from nbclient.cli import main; main()"
+
+
+def memory_of_descendants(process: psutil.Process) -> int:
+    total = 0
+    for child in process.children(recursive=True):
+        with suppress(psutil.Error):
+            memory = child.memory_full_info()
+            total += getattr(memory, "pss", memory.rss)
+    return total
+
+
+def measure(notebook: Path) -> tuple[float, int]:
+    start, peak = time.perf_counter(), 0
+    command = [sys.executable, "-c", RUNNER, "--log-level=ERROR", str(notebook)]
+    runner = psutil.Popen(command, stdout=subprocess.DEVNULL)
+    while runner.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            peak = max(peak, memory_of_descendants(runner))
+        time.sleep(0.2)
+    if runner.returncode:
+        sys.exit(f"{notebook} failed, so it has no figures.")
+    return time.perf_counter() - start, peak
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("notebooks", nargs="+", type=Path)
+    notebooks = parser.parse_args().notebooks
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    print(f"{platform.machine()}, {os.cpu_count()} cores, {device}, torch {torch.__version__}")
+    print(f"{'chapter':<30}{'seconds':>8}{'allowed':>9}{'peak GB':>9}{'allowed':>9}")
+    total, within_budget = 0.0, True
+    for notebook in notebooks:
+        seconds, peak = measure(notebook)
+        allowed = SECONDS_ALLOWED.get(notebook.stem, DEFAULT_SECONDS)
+        total += seconds
+        within_budget &= seconds <= allowed and peak < BYTES_ALLOWED
+        memory = f"{peak / 1e9:>9.1f}{BYTES_ALLOWED / 1e9:>9.1f}"
+        print(f"{notebook.stem:<30}{seconds:>8.0f}{allowed:>9}{memory}", flush=True)
+    print(f"{'all':<30}{total:>8.0f}{TOTAL_SECONDS:>9}")
+    return 0 if within_budget and total <= TOTAL_SECONDS else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,26 @@
+# From the repository's folder:
+#   conda env create -f environment.yml
+#   conda activate torchclinic
+#   jupyter lab notebooks/00_start_here.ipynb
+name: torchclinic
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pytorch>=2.11
+  - torchvision>=0.26
+  - gputil
+  - ipywidgets
+  - jupyterlab>=4.2
+  - matplotlib-base>=3.9
+  - nbval>=0.11
+  - pandas>=2.2
+  - psutil
+  - safetensors
+  - scikit-learn>=1.6
+  - setuptools
+  - pip
+  - pip:
+      # The course itself. It brings Ray and Torch-Pruning from PyPI.
+      - --editable .
