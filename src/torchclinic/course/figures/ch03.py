@@ -133,7 +133,7 @@ def accuracy_against_latency(
     axes = figure.subplots()
     points = {name: (timing.seconds * 1e3, accuracy[name]) for name, timing in latency.items()}
     shrunk = [point for name, point in points.items() if name != "masked"]
-    axes.plot(*zip(*shrunk, strict=True), "o-", color=BLUE, label="channels kept, fine-tuned")
+    axes.plot(*zip(*shrunk, strict=True), "o-", color=BLUE, label="channels kept,\nfine-tuned")
     axes.plot(*points["masked"], "s", color=RED, markersize=7, label="dense, then masked")
     for name, point in points.items():
         text = name.split()[0]
@@ -144,5 +144,5 @@ def accuracy_against_latency(
     axes.set(title="Up and to the left is better", ylabel="validation accuracy")
     axes.set_xlabel("milliseconds for a batch of 256")
     axes.grid()
-    axes.legend(loc="lower right")
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
     return figure, f"Accuracy against measured latency for: {'; '.join(points)}."
