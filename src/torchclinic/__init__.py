@@ -7,10 +7,20 @@ from typing import TYPE_CHECKING
 from torchclinic.report import ClinicError, Finding, Report
 
 if TYPE_CHECKING:
-    from torchclinic import course, memory, profiling, tuning
+    from torchclinic import checkpoints, course, memory, optim, profiling, tuning
 
 __version__ = "0.1.0"
-__all__ = ["ClinicError", "Finding", "Report", "course", "memory", "profiling", "tuning"]
+__all__ = [
+    "ClinicError",
+    "Finding",
+    "Report",
+    "checkpoints",
+    "course",
+    "memory",
+    "optim",
+    "profiling",
+    "tuning",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def printable(text: str) -> str:
@@ -59,3 +59,15 @@ def callout_html(colour: str, label: str, body_html: str) -> str:
         f'<div style="border-left:4px solid {colour};padding:0.2em 0.8em;margin:0.4em 0">'
         f"<strong>{escaped(label)}</strong> {body_html}</div>"
     )
+
+
+def counted(count: int, noun: str) -> str:
+    """As in "1 key" and "1,200 keys"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Iterable[object], most: int = 6) -> str:
+    """The first few names, safe to print, and how many more there are."""
+    names = list(names)
+    shown = ", ".join(printable(str(name)[:200]) for name in names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown

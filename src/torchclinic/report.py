@@ -5,13 +5,12 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from torchclinic._text import callout_html, escaped, printable, prose_html
+from torchclinic._text import callout_html, counted, escaped, listed, printable, prose_html
 
 Severity = Literal["error", "warning", "info"]
 
 # Most severe first.
 _COLOURS = {"error": "#d55e00", "warning": "#e69f00", "info": "#0072b2"}
-_NAMES_SHOWN = 6
 
 
 class ClinicError(Exception):
@@ -40,15 +39,10 @@ class Finding:
         names = (self.names,) if isinstance(self.names, str) else tuple(self.names)
         object.__setattr__(self, "names", names)
 
-    def _some_names(self) -> str:
-        shown = ", ".join(self.names[:_NAMES_SHOWN])
-        hidden = len(self.names) - _NAMES_SHOWN
-        return f"{shown} and {hidden} more" if hidden > 0 else shown
-
     def __str__(self) -> str:
         paragraphs = [
             self.message,
-            self.names and f"Concerns: {self._some_names()}",
+            self.names and f"Concerns: {listed(self.names)}",
             self.fix and f"Fix: {self.fix}",
         ]
         wrapper = textwrap.TextWrapper(
@@ -64,7 +58,7 @@ class Finding:
     def _repr_html_(self) -> str:
         body = f"<code>{escaped(self.code)}</code><br>{prose_html(self.message)}"
         if self.names:
-            body += f"<br><em>Concerns:</em> {escaped(self._some_names())}"
+            body += f"<br><em>Concerns:</em> {escaped(listed(self.names))}"
         if self.fix:
             body += f"<br><em>Fix:</em> {prose_html(self.fix)}"
         return callout_html(_COLOURS[self.severity], self.severity.capitalize(), body)
@@ -107,7 +101,7 @@ class Report:
         counts = []
         for severity in ("error", "warning"):
             if count := sum(finding.severity == severity for finding in self.findings):
-                counts.append(f"{count} {severity}{'s' if count > 1 else ''}")
+                counts.append(counted(count, severity))
         return f"{self.title}: {', '.join(counts) or 'no problems'}"
 
     def __repr__(self) -> str:

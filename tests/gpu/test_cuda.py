@@ -30,6 +30,20 @@ def test_gpus_finds_torchs_card():
     assert card.name == torch.cuda.get_device_name(0)
 
 
+def test_rebind_and_load_follow_a_model_to_the_card():
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(2)).backward()
+    optimizer.step()
+    assert not tc.optim.audit(model.cuda(), optimizer).ok
+    tc.optim.rebind(model, optimizer)
+    optimizer.step()
+    tc.checkpoints.save(model, "file.pt", optimizer=optimizer)
+    drawn = torch.rand(1, device="cuda")
+    tc.checkpoints.load(model, "file.pt", optimizer=optimizer)
+    assert torch.rand(1, device="cuda") == drawn and tc.optim.audit(model, optimizer).ok
+
+
 def test_compare_waits_for_queued_work():
     x = torch.ones(4096, 4096, device="cuda")
     tc.profiling.compare({"a": lambda: x @ x, "b": lambda: x @ x}, seconds=0)

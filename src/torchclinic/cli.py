@@ -1,0 +1,82 @@
+"""The `torchclinic` command."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+
+from torchclinic import __version__
+from torchclinic._text import printable
+from torchclinic.report import ClinicError, Report
+
+DIFFERENT, REFUSED = 1, 2
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        report: Report = options.run(options)
+    except ClinicError as error:
+        if options.json:
+            print(json.dumps({"ok": False, "error": str(error)}))
+        print(f"torchclinic: {printable(str(error))}", file=sys.stderr)
+        return REFUSED
+    text = json.dumps(report.to_dict(), indent=2) if options.json else str(report)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    differs = options.run is _diff and report.findings[0].code != "same"
+    return DIFFERENT if differs else 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="torchclinic", description="Diagnostics for PyTorch.")
+    parser.add_argument("--version", action="version", version=__version__)
+    topics = parser.add_subparsers(required=True, metavar="TOPIC")
+    checkpoint = topics.add_parser(
+        "checkpoint",
+        help="look inside, compare and clean checkpoints",
+        description="No model is needed, and no code from a file ever runs.",
+        epilog="Exit status: 0 on success, 1 when diff finds a difference, 2 on any error.",
+    )
+    commands = checkpoint.add_subparsers(required=True, metavar="COMMAND")
+
+    inspect = commands.add_parser("inspect", help="say what a checkpoint holds")
+    inspect.add_argument("file", metavar="FILE")
+    inspect.set_defaults(run=_inspect)
+
+    diff = commands.add_parser("diff", help="compare the weights of two checkpoints")
+    diff.add_argument("first", metavar="A")
+    diff.add_argument("second", metavar="B")
+    diff.add_argument("--key-a", metavar="KEY", help="the entry of A, if it has several")
+    diff.add_argument("--key-b", metavar="KEY", help="the entry of B, if it has several")
+    diff.set_defaults(run=_diff)
+
+    fix = commands.add_parser("fix", help="write a clean state dict, as .pt or .safetensors")
+    fix.add_argument("source", metavar="IN")
+    fix.add_argument("out", metavar="OUT")
+    fix.add_argument("--key", help="the entry or prefix to take, such as ema or state_dict.model")
+    fix.add_argument("--force", action="store_true", help="replace OUT if it exists")
+    fix.set_defaults(run=_fix)
+
+    for command in (inspect, diff, fix):
+        command.add_argument("--json", action="store_true", help="print the report as JSON")
+    return parser
+
+
+# Each command imports its topic itself, so that `--help` does not wait for torch.
+def _inspect(options: argparse.Namespace) -> Report:
+    from torchclinic.checkpoints import inspect
+
+    return inspect(options.file)
+
+
+def _diff(options: argparse.Namespace) -> Report:
+    from torchclinic.checkpoints.inspecting import diff
+
+    return diff(options.first, options.second, keys=(options.key_a, options.key_b))
+
+
+def _fix(options: argparse.Namespace) -> Report:
+    from torchclinic.checkpoints.cleaning import fix
+
+    return fix(options.source, options.out, key=options.key, force=options.force)
