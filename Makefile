@@ -9,7 +9,7 @@ NBVAL := $(BIN)/pytest -q --nbval-current-env --nbval-sanitize-with notebooks/nb
 AS_SAVED := CUDA_VISIBLE_DEVICES= TORCHCLINIC_SEED=0
 SEED ?= 1
 
-.PHONY: lab setup test lint unit notebooks lax execute mutations benchmark real-files
+.PHONY: lab setup test lint unit notebooks lax execute mutations benchmark tool-benchmarks real-files
 
 lab: setup
 	$(BIN)/jupyter lab notebooks/00_start_here.ipynb --ServerApp.root_dir=.
@@ -47,6 +47,11 @@ mutations: setup chapter-exists
 
 benchmark: setup chapter-exists
 	$(BIN)/python benchmarks/chapters.py $(NOTEBOOKS)
+
+tool-benchmarks: setup
+	$(BIN)/python benchmarks/checkpoints.py
+	$(BIN)/python benchmarks/pruning.py
+	$(BIN)/python benchmarks/profiling.py --seconds 1
 
 # Lightning goes in a folder of its own, so that it cannot change the notebooks' environment.
 real-files: setup

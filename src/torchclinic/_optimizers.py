@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from torchclinic.plan import Plan
 from torchclinic.report import ClinicError
 
 # State with one entry for each entry of its parameter.
@@ -47,6 +48,17 @@ def wrong_shapes(state: Mapping[str, Any], parameter: Tensor) -> list[str]:
         if key in SHAPED and list(value.shape) != wanted:
             wrong.append(key)
     return wrong
+
+
+def cut_state(state: Mapping[str, Any], plan: Plan, name: str, old: Tensor) -> dict[str, Any]:
+    """The state of `old`, cut as `plan` cut the parameter `name`."""
+    if wrong_shapes(state, old):
+        return dict(state)
+
+    def is_shaped(key: str, value: Any) -> bool:
+        return isinstance(value, Tensor) and (key in SHAPED or value.shape == old.shape)
+
+    return {k: plan.cut(name, v, old.shape) if is_shaped(k, v) else v for k, v in state.items()}
 
 
 def nested_schedulers(scheduler: Any) -> Iterator[Any]:

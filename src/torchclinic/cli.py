@@ -4,10 +4,11 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from torchclinic import __version__
 from torchclinic._text import printable
-from torchclinic.report import ClinicError, Report
+from torchclinic.report import ClinicError, Finding, Report
 
 DIFFERENT, REFUSED = 1, 2
 
@@ -58,7 +59,18 @@ def _parser() -> argparse.ArgumentParser:
     fix.add_argument("--force", action="store_true", help="replace OUT if it exists")
     fix.set_defaults(run=_fix)
 
-    for command in (inspect, diff, fix):
+    trace = topics.add_parser("trace", help="work with profiler traces")
+    merge = trace.add_subparsers(required=True, metavar="COMMAND").add_parser(
+        "merge", help="put traces in one file, each in labelled rows of its own"
+    )
+    merge.add_argument(
+        "traces", nargs="+", metavar="[LABEL=]FILE", help="the label defaults to the file's name"
+    )
+    merge.add_argument("-o", "--out", required=True, help="the file to write; .gz compresses it")
+    merge.add_argument("--force", action="store_true", help="replace OUT if it exists")
+    merge.set_defaults(run=_merge)
+
+    for command in (inspect, diff, fix, merge):
         command.add_argument("--json", action="store_true", help="print the report as JSON")
     return parser
 
@@ -80,3 +92,19 @@ def _fix(options: argparse.Namespace) -> Report:
     from torchclinic.checkpoints.cleaning import fix
 
     return fix(options.source, options.out, key=options.key, force=options.force)
+
+
+def _merge(options: argparse.Namespace) -> Report:
+    from torchclinic.profiling import merge_traces
+
+    traces: dict[str, str] = {}
+    for argument in options.traces:
+        label, _, path = argument.partition("=")
+        if not path or Path(argument).exists():  # a file's own name may hold an equals sign
+            label, path = Path(argument.removesuffix(".gz")).stem, argument
+        while label in traces:
+            label += " again"
+        traces[label] = path
+    merge_traces(traces, options.out, overwrite=options.force)
+    message = f"Wrote {options.out}. Open it at https://ui.perfetto.dev or in chrome://tracing."
+    return Report([Finding("written", "info", message, names=tuple(traces))], title="Merge")

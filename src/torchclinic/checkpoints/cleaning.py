@@ -119,7 +119,13 @@ def _fold_masks(state: dict[str, Any]) -> list[Finding]:
 def fix(source: PathLike, out: PathLike, *, key: str | None = None, force: bool = False) -> Report:
     """Write the clean state dict of `source` to `out`, as safetensors if its name says so."""
     out = Path(out)
-    state, findings = clean(open_checkpoint(source), key)
+    contents = open_checkpoint(source)
+    state, findings = clean(contents, key)
+    if contents.is_ours and contents.root.get("plan"):
+        message = (
+            "The pruning plan is left out, so these weights fit only a model that is cut already."
+        )
+        findings.append(Finding("plan-dropped", "warning", message, "Keep the original file."))
     for name, value in state.items():
         if isinstance(value, Tensor) and value.is_meta:
             raise ClinicError(f"{listed([name])} was saved without its values. Save it again.")

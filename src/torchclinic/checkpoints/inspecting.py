@@ -77,6 +77,10 @@ def _describe_rest(contents: Contents) -> Iterator[Finding]:
         extra = contents.root.get("extra")
         beside = extra if isinstance(extra, dict) else {} if extra is None else {"extra": extra}
         yield Finding("resumable", "info", "Torch Clinic saved it, with the random state.")
+    if contents.is_ours and contents.root.get("plan"):
+        yield Finding(
+            "pruned", "info", "It has a pruning plan, with which `load` reshapes a model."
+        )
     if beside:
         entries = (f"{_brief(key)} = {_brief(value)}" for key, value in beside.items())
         yield Finding("metadata", "info", f"Beside the weights: {listed(entries, 12)}.")

@@ -10,9 +10,10 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.optim import Optimizer
 
-from torchclinic._optimizers import check_types
+from torchclinic._optimizers import check_types, cut_state
 from torchclinic._tensors import same_values
 from torchclinic._text import counted, listed
+from torchclinic._wrappers import bare_parameters
 from torchclinic.checkpoints import layout
 from torchclinic.checkpoints.contents import Contents, label, open_checkpoint
 from torchclinic.checkpoints.layers import by_core, core, split
@@ -20,15 +21,16 @@ from torchclinic.checkpoints.matching import Match, Target, best_match, is_optio
 from torchclinic.checkpoints.reading import PathLike
 from torchclinic.checkpoints.resuming import check_training_parts, fit_optimizer, fit_scheduler
 from torchclinic.checkpoints.rollback import all_or_nothing
+from torchclinic.plan import Plan
 from torchclinic.report import ClinicError, Finding, Report
 
 
 class Loaded(Report):
     """What `load` did. `extra` is what was given to `save`, or another file's metadata."""
 
-    def __init__(self, findings: Iterable[Finding], extra: Any) -> None:
+    def __init__(self, findings: Iterable[Finding], extra: Any, plan: Plan | None) -> None:
         super().__init__(findings, title="Load")
-        self.extra = extra
+        self.extra, self.plan = extra, plan
 
 
 def load(
@@ -48,29 +50,40 @@ def load(
     """
     check_types(model)
     check_training_parts(model, optimizer, scheduler)
-    target = Target(model)
-    if meta := [k for k, v in target.state.items() if isinstance(v, Tensor) and v.is_meta]:
+    if meta := [
+        name for name, p in (*model.named_parameters(), *model.named_buffers()) if p.is_meta
+    ]:
         raise ClinicError(
             f"The model is on the meta device ({listed(meta, 2)}), which has no memory to load "
             'into. Call `model.to_empty(device="cpu")` first.'
         )
     contents = open_checkpoint(path)
+    planned = contents.root.get("plan") if contents.is_ours else None
+    plan = None if planned is None else Plan.from_dict(planned)
+    if plan is not None and partial:
+        plan = plan.without(plan.misfits(model))
     try:
-        match = best_match(target, contents, key)
-        findings = list(_validate(target, match, contents, key, partial))
-        extra = layout.decode(contents.root["extra"] if contents.is_ours else contents.beside)
-        state = _state_dict(target, match, contents)
-        resumed = {}
-        if optimizer is not None:
-            resumed[optimizer], order, by_name = fit_optimizer(
-                contents, model, optimizer, match.prefix
-            )
-            if scheduler is not None:
-                resumed[scheduler] = fit_scheduler(contents, scheduler, resumed[optimizer], order)
-            findings += _describe_resume(contents, by_name, scheduler)
-
         with all_or_nothing(model, optimizer, scheduler):
-            result = model.load_state_dict(state, strict=False)
+            findings = [] if plan is None else _reshape(model, optimizer, plan)
+            target = Target(model)
+            match = best_match(target, contents, key)
+            findings += _validate(target, match, contents, key, partial)
+            extra = layout.decode(contents.root["extra"] if contents.is_ours else contents.beside)
+            resumed: dict[Any, Any] = {}
+            if optimizer is not None and plan is not None and contents.root["optimizer"] is None:
+                message = "The file has no optimizer state, so the optimizer keeps its own."
+                findings.append(Finding("no-optimizer-state", "warning", message))
+            elif optimizer is not None:
+                resumed[optimizer], order, by_name = fit_optimizer(
+                    contents, model, optimizer, match.prefix
+                )
+                if scheduler is not None:
+                    resumed[scheduler] = fit_scheduler(
+                        contents, scheduler, resumed[optimizer], order
+                    )
+                findings += _describe_resume(contents, by_name, scheduler)
+
+            result = model.load_state_dict(_state_dict(target, match, contents), strict=False)
             if result.unexpected_keys:
                 raise RuntimeError(f"the model did not accept {listed(result.unexpected_keys)}")
             _refresh_computed_weights(model)
@@ -87,7 +100,27 @@ def load(
             f"Loading {path} failed ({type(error).__name__}: {listed([error])}). Everything is as "
             "it was before. The file is damaged, or was saved by another version of this model."
         ) from error
-    return Loaded(findings, extra)
+    return Loaded(findings, extra, plan)
+
+
+def _reshape(model: nn.Module, optimizer: Optimizer | None, plan: Plan) -> list[Finding]:
+    """Cut the model to its saved size, and move the optimizer along with it."""
+    replaced = plan.apply(model)
+    if not replaced:
+        return []
+    message = f"The file is of a pruned model, so {counted(len(replaced), 'parameter')} were cut."
+    findings = [Finding("reshaped", "info", message)]
+    if optimizer is None:
+        message = "Reshaping made new parameters, so an optimizer built before this load is stale."
+        fix = "Build it now, or pass it to `load` as `optimizer=`."
+        return [*findings, Finding("optimizers-stale", "warning", message, fix)]
+    names: dict[Tensor, str] = {new: name for name, new in bare_parameters(model).items()}
+    for group in optimizer.param_groups:
+        group["params"][:] = [replaced.get(old, old) for old in group["params"]]
+    for old, new in replaced.items():
+        if state := optimizer.state.pop(old, None):
+            optimizer.state[new] = cut_state(state, plan, names[new], old)
+    return findings
 
 
 def _refresh_computed_weights(model: nn.Module) -> None:

@@ -29,12 +29,15 @@ def all_or_nothing(model: nn.Module, optimizer: Optimizer | None, scheduler: Any
         if optimizer is not None:
             for part in (optimizer, *(nested_schedulers(scheduler) if scheduler else ())):
                 undo.callback(_refill, vars(part), dict(vars(part)))
+            undo.callback(_refill, optimizer.state, dict(optimizer.state))
+            for group in optimizer.param_groups:
+                undo.callback(group["params"].__setitem__, slice(None), list(group["params"]))
             undo.callback(layout.set_random_state, layout.random_state())
         yield
         undo.pop_all()
 
 
-def _refill(table: dict[str, Any], earlier: dict[str, Any]) -> None:
+def _refill(table: dict[Any, Any], earlier: dict[Any, Any]) -> None:
     table.clear()
     table.update(earlier)
 

@@ -16,6 +16,7 @@ from torchclinic._wrappers import bare_name
 from torchclinic.checkpoints import layout
 from torchclinic.checkpoints.reading import PathLike, as_path
 from torchclinic.checkpoints.resuming import check_training_parts, group_names
+from torchclinic.plan import Plan, require_plan
 from torchclinic.report import ClinicError
 
 
@@ -25,12 +26,14 @@ def save(
     *,
     optimizer: Optimizer | None = None,
     scheduler: Any = None,
+    plan: Plan | None = None,
     extra: Any = None,
 ) -> None:
     """Save the model under wrapper-free keys, with what a resume needs and any `extra`.
 
     An earlier file at `path` is replaced only once the new one is complete. The result opens with
-    plain `torch.load(path, weights_only=True)`, and its weights are under "model".
+    plain `torch.load(path, weights_only=True)`, and its weights are under "model". A model from
+    `tc.pruning.shrink` knows its own `plan`, with which `load` reshapes a full-size one.
     """
     check_types(model)
     check_training_parts(model, optimizer, scheduler)
@@ -46,6 +49,7 @@ def save(
         "scheduler": None if scheduler is None else scheduler.state_dict(),
         "classes": {"optimizer": type(optimizer).__name__, "scheduler": type(scheduler).__name__},
         "random": layout.random_state(),
+        "plan": _plan_data(model, plan),
         "extra": extra,
     }
     checkpoint.update({name: layout.encode(part, name) for name, part in parts.items()})
@@ -59,6 +63,24 @@ def write(checkpoint: object, path: Path, *, overwrite: bool = True) -> None:
         except RuntimeError as error:  # how torch's zip writer reports a write that failed
             cause = error.__context__
             raise (cause if isinstance(cause, OSError) else OSError(str(error))) from None
+
+
+def _plan_data(model: nn.Module, plan: Plan | None) -> dict[str, Any] | None:
+    require_plan(plan, model)
+    if (chosen := plan or Plan.of(model)) is None:
+        return None
+    shapes = {
+        bare_name(model, name).removesuffix("_orig"): list(tensor.shape)
+        for name, tensor in (*model.named_parameters(), *model.named_buffers())
+    }
+    wrong = [name for name in chosen.names() if shapes.get(name) != chosen.shapes(name)[-1]]
+    if wrong and plan is not None:
+        raise ClinicError(
+            f"This model is not the result of the plan: {listed(wrong, 3)} differ. Save the model "
+            "that `shrink` returned with it."
+        )
+    # A layer that was replaced after pruning is the caller's to build again.
+    return chosen.without(wrong).to_dict()
 
 
 def _bare_state(model: nn.Module) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Work out which of a model's parameters each of an optimizer's tensors has become."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torchclinic._optimizers import held
 from torchclinic._tensors import has_values, same_values
 from torchclinic._wrappers import WRAPPER_STEPS, bare_name, bare_parameters
+from torchclinic.plan import Plan
 
 
 @dataclass
@@ -30,7 +31,9 @@ class Pairing:
         return True
 
 
-def pair(model: nn.Module, optimizer: Optimizer, source: nn.Module | None) -> Pairing:
+def pair(
+    model: nn.Module, optimizer: Optimizer, source: nn.Module | None, plan: Plan | None
+) -> Pairing:
     """By identity, name in `source`, stored names, then equal values. Never by position."""
     pairing, parameters = Pairing(), set(model.parameters())
     for old in held(optimizer):
@@ -50,6 +53,9 @@ def pair(model: nn.Module, optimizer: Optimizer, source: nn.Module | None) -> Pa
         if not contradicted and pairing.add(old, new) and edited_in_place and old not in has_equal:
             pairing.unproven.add(old)  # a new layer under the old one's name
 
+    if plan is not None:
+        _pair_by_cut_values(pairing, model, optimizer, plan)
+
     group_of = {p: i for i, group in enumerate(optimizer.param_groups) for p in group["params"]}
     for olds, news in equal:
         olds = [old for old in olds if old not in pairing.successor]
@@ -62,6 +68,25 @@ def pair(model: nn.Module, optimizer: Optimizer, source: nn.Module | None) -> Pa
                 pairing.add(old, new)
             pairing.unproven.update(olds if len(olds) > 1 else ())
     return pairing
+
+
+def _pair_by_cut_values(
+    pairing: Pairing, model: nn.Module, optimizer: Optimizer, plan: Plan
+) -> None:
+    """Pair a tensor with the one parameter that it equals once it is cut as that one was."""
+    named, options = bare_parameters(model), defaultdict(list)
+    olds = [old for old in held(optimizer) if old not in pairing.successor and has_values(old)]
+    for name in plan.names():
+        if (new := by_name(named, name)) is not None:
+            for old in olds:
+                if list(old.shape) in plan.shapes(name) and same_values(
+                    plan.cut(name, old.detach()), new
+                ):
+                    options[new].append(old)
+    claims = Counter(old for candidates in options.values() for old in candidates)
+    for new, (old, *others) in options.items():
+        if not others and claims[old] == 1:
+            pairing.add(old, new)
 
 
 def _namesakes(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchclinic._optimizers import SHAPED, check_types, held, wrong_shapes
+from torchclinic._optimizers import SHAPED, check_types, cut_state, held, wrong_shapes
 from torchclinic._tensors import has_values
 from torchclinic._text import counted, listed
 from torchclinic._wrappers import bare_parameters
@@ -17,6 +17,7 @@ from torchclinic.optim.auditing import not_in_optimizer
 from torchclinic.optim.pairing import Pairing, by_name, pair
 from torchclinic.optim.schedules import attach, require_attachable, usual_group
 from torchclinic.optim.structure import lost_tie, lost_ties
+from torchclinic.plan import Plan, require_plan
 from torchclinic.report import ClinicError, Finding, Report
 
 State = dict[str, Any]
@@ -27,12 +28,14 @@ def rebind(
     optimizer: Optimizer,
     *,
     source: nn.Module | None = None,
+    plan: Plan | None = None,
     scheduler: Any = None,
 ) -> Report:
     """Make `optimizer` train `model`, in place, keeping its groups, settings and state.
 
     `source` is the model that the optimizer was built for. With it, parameters are matched by name.
-    State that cannot be carried is reset, and reported. After a refusal nothing has changed.
+    With the `plan` from `tc.pruning.shrink`, state is cut to the channels that were kept. State
+    that cannot be carried is reset, and reported. After a refusal nothing has changed.
 
     >>> original = nn.Linear(2, 1)
     >>> optimizer = torch.optim.Adam(original.parameters())
@@ -43,6 +46,7 @@ def rebind(
     True
     """
     check_types(model, optimizer, scheduler)
+    require_plan(plan, model)
     if inner := [name for name, v in vars(optimizer).items() if isinstance(v, Optimizer)]:
         raise ClinicError(
             f"This {type(optimizer).__name__} wraps another optimizer, and only half of the pair "
@@ -54,7 +58,7 @@ def rebind(
         require_attachable(scheduler, optimizer)
 
     names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
-    pairing = pair(model, optimizer, source)
+    pairing = pair(model, optimizer, source, plan)
     dead = [old for old in held(optimizer) if old not in pairing.successor]
     left_over = [p for p in names if p.requires_grad and p not in pairing.taken]
     newcomers = _newcomers(model, optimizer, source, pairing, left_over)
@@ -72,9 +76,13 @@ def rebind(
             "None of the optimizer's tensors matches a parameter of this model, and the model has "
             "nothing new to train. Check `source`, and that the model is not frozen."
         )
-    states, reset = _carried_state(optimizer, pairing, bool(dead or newcomers))
+    cut = {} if plan is None else _cut_states(model, optimizer, pairing, plan)
+    states, reset = _carried_state(optimizer, pairing, cut, bool(dead or newcomers))
 
     findings = list(_describe(pairing, dead, reset, homes, names))
+    if carried := tuple(names[p] for p in cut if p in states):
+        message = f"Cut the state of {counted(len(carried), 'parameter')} to the kept channels."
+        findings.append(Finding("state-cut", "info", message, names=carried))
     if ignored := [names[p] for p in left_over if p not in homes]:
         findings.append(not_in_optimizer(ignored, "warning"))
     if source is not None and source is not model and set(dead) - set(source.parameters()):
@@ -146,8 +154,24 @@ def _homes(
     return homes
 
 
+def _cut_states(
+    model: nn.Module, optimizer: Optimizer, pairing: Pairing, plan: Plan
+) -> dict[Tensor, State]:
+    """By new parameter, the state of those that the plan made smaller."""
+    named = bare_parameters(model)
+    planned = {by_name(named, name): name for name in plan.names()}
+    return {
+        new: cut_state(optimizer.state.get(old, {}), plan, planned[new], old)
+        for old, new in pairing.successor.items()
+        if new in planned
+        and old.shape != new.shape
+        and list(old.shape) in plan.shapes(planned[new])
+        and list(new.shape) == plan.shapes(planned[new])[-1]
+    }
+
+
 def _carried_state(
-    optimizer: Optimizer, pairing: Pairing, membership_changed: bool
+    optimizer: Optimizer, pairing: Pairing, cut: dict[Tensor, State], membership_changed: bool
 ) -> tuple[dict[Tensor, State], list[Tensor]]:
     """State by new parameter, and the new parameters whose state had to be given up."""
     # LBFGS keeps one flat history for all its parameters: it survives whole or not at all.
@@ -164,6 +188,8 @@ def _carried_state(
             if not state or new is None:
                 continue
             resized = has_values(old) and has_values(new) and old.shape != new.shape
+            if new in cut:
+                state, resized = cut[new], False
             if all_lost or resized or old in pairing.unproven or wrong_shapes(state, new):
                 reset.append(new)
             else:

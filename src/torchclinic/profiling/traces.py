@@ -23,7 +23,11 @@ _EXPORT_AGAIN = "Write it again with `profiler.export_chrome_trace(path)`."
 
 
 def merge_traces(
-    traces: Mapping[str, PathLike], out: PathLike, *, max_bytes: int = MAX_BYTES
+    traces: Mapping[str, PathLike],
+    out: PathLike,
+    *,
+    max_bytes: int = MAX_BYTES,
+    overwrite: bool = True,
 ) -> Path:
     """Write one trace in which each input has labelled rows of its own and starts at time zero.
 
@@ -41,12 +45,15 @@ def merge_traces(
                 "a file with `profiler.export_chrome_trace(path)`, and give that path."
             )
     out = Path(out)
+    for path in map(Path, traces.values()):  # before any is parsed
+        if path.is_file() and path.stat().st_size > max_bytes:
+            raise _too_large(path, max_bytes)
     if any(Path(path).resolve() == out.resolve() for path in traces.values()):
         raise ClinicError(f"{out} is one of the traces to merge. Choose another output file.")
 
     pids: dict[tuple[int, str], int] = {}
     ids: dict[tuple[int, str], int] = {}
-    with replacing(out) as file:
+    with replacing(out, overwrite=overwrite) as file:
         sink = gzip.GzipFile("", "wb", 6, file) if out.suffix == ".gz" else file
         separator = b'{"displayTimeUnit": "ms", "traceEvents": [\n'
         for number, (label, path) in enumerate(traces.items()):
@@ -94,11 +101,15 @@ def _read_bytes(path: Path, max_bytes: int) -> bytes:
     except OSError as error:
         raise ClinicError(f"Cannot read {path} ({error.strerror}). Check the path.") from None
     if too_large or len(content) > max_bytes:
-        raise ClinicError(
-            f"{path} holds more than {format_bytes(max_bytes)} of JSON. Profile fewer steps, "
-            "turn `with_stack` off, or raise `max_bytes`."
-        )
+        raise _too_large(path, max_bytes)
     return content
+
+
+def _too_large(path: Path, max_bytes: int) -> ClinicError:
+    return ClinicError(
+        f"{path} holds more than {format_bytes(max_bytes)} of JSON. Profile fewer steps, "
+        "turn `with_stack` off, or raise `max_bytes`."
+    )
 
 
 def _microseconds(value: Any, path: Path, position: int) -> float:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from matplotlib.figure import Figure
 from torch import nn
 
+from torchclinic._figures import BLUE, GREY, RED, picture
 from torchclinic.course.figures.diagram import arrow, box, canvas
-from torchclinic.course.figures.style import BLUE, GREY, RED, picture
 
 
 @picture

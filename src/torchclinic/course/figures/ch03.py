@@ -1,29 +1,24 @@
-"""Figures for chapter 03: masks, speed-ups and traces."""
+"""Figures for chapter 03: masks and speed-ups."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
-from torchclinic.course.figures.style import (
+from torchclinic._figures import (
     BLUE,
     COLOURS,
     GREY,
     INK,
     MARKERS,
-    PALE,
     RED,
-    SKY,
     WIDTH,
     picture,
 )
 from torchclinic.profiling import Comparison, Timing
-from torchclinic.profiling.traces import read_events
 
 
 @picture
@@ -73,39 +68,6 @@ def speedups(races: Mapping[str, Comparison], *, title: str) -> tuple[Figure, st
     axes.set_xlabel(f"speed-up over {baseline}, with its 99% interval (right is faster)")
     axes.legend(title="input", loc="center left", bbox_to_anchor=(1, 0.5))
     return figure, f"{title}. Measured speed-ups over {baseline} of: {'; '.join(names)}."
-
-
-@picture
-def timeline(trace: Path, *, highlight: str) -> tuple[Figure, str]:
-    """A row of operators for each process of a merged trace that ran any."""
-    events = read_events(trace)
-    operators = [event for event in events if event.get("cat") == "cpu_op"]
-    busy = {event["pid"] for event in operators}
-    labels = {
-        event["pid"]: event["args"]["name"].rpartition(" (")[0] or event["args"]["name"]
-        for event in events
-        if event["name"] == "process_name" and event["pid"] in busy
-    }
-    figure = Figure(figsize=(WIDTH, 1.4 + 0.45 * len(labels)))
-    axes = figure.subplots()
-    # Drawn in this order, so that a named operator covers the others nested in it.
-    colours = {"other": PALE, "aten::conv2d": SKY, highlight: RED}
-    for row, pid in enumerate(labels):
-        own = [event for event in operators if event["pid"] == pid]
-        start = min(event["ts"] for event in own)
-        for name, colour in colours.items():
-            spans = [
-                ((event["ts"] - start) / 1e3, event["dur"] / 1e3)
-                for event in own
-                if name in ("other", event["name"])
-            ]
-            axes.broken_barh(spans, (row - 0.35, 0.7), facecolor=colour)
-    axes.set_yticks(range(len(labels)), list(labels.values()))
-    axes.invert_yaxis()
-    axes.set(title="One forward pass of each model", xlabel="milliseconds on the CPU")
-    handles = [Patch(facecolor=colour, label=name) for name, colour in reversed(colours.items())]
-    axes.legend(handles=handles, loc="center left", bbox_to_anchor=(1, 0.5))
-    return figure, f"A timeline of operators, {highlight} marked: {'; '.join(labels.values())}."
 
 
 @picture

@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 from matplotlib.figure import Figure
 
+from torchclinic._figures import BLUE, GREY, INK, PALE, RED, SKY, WIDTH, picture
 from torchclinic.course.figures.diagram import arrow, box, canvas
-from torchclinic.course.figures.style import BLUE, GREY, INK, PALE, RED, SKY, WIDTH, picture
 from torchclinic.profiling import Comparison
 
 

@@ -10,8 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import LogLocator, StrMethodFormatter
 
-from torchclinic.course.figures.diagram import canvas
-from torchclinic.course.figures.style import (
+from torchclinic._figures import (
     BLUE,
     COLOURS,
     DASHES,
@@ -21,6 +20,7 @@ from torchclinic.course.figures.style import (
     WIDTH,
     picture,
 )
+from torchclinic.course.figures.diagram import canvas
 from torchclinic.profiling import Comparison
 
 

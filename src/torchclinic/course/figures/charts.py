@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from torchclinic.course.data import Images
-from torchclinic.course.figures.style import (
+from torchclinic._figures import (
     BLUE,
     COLOURS,
     DASHES,
@@ -16,6 +15,7 @@ from torchclinic.course.figures.style import (
     WIDTH,
     picture,
 )
+from torchclinic.course.data import Images
 
 
 @picture

@@ -1,0 +1,175 @@
+"""Which channels a pruning kept, as plain data."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchclinic._text import counted, listed, printable
+from torchclinic._wrappers import bare_name
+from torchclinic.report import ClinicError
+
+# The only attributes that a plan may set. Plans come from files too.
+SIZES = (
+    *("in_channels", "out_channels", "groups", "in_features", "out_features", "num_features"),
+    *("num_channels", "num_parameters", "embedding_dim", "normalized_shape"),
+)
+_HISTORY = "_torchclinic_plan"
+
+# {"tensors": {name: {"shape": [...], "kept": [indices or None, for each dimension]}},
+#  "layers": {name: {attribute: size}}}
+Round = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """Every round of pruning since the model was built. Names have no wrapper steps.
+
+    `skipped` says, by layer, why the last round left its outputs alone.
+    """
+
+    rounds: tuple[Round, ...]
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def cut(self, name: str, tensor: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+        """`tensor`, cut as the tensor `name` was, from whichever round it dates.
+
+        For a statistic that is averaged over some dimensions, give the `shape` of its parameter.
+        """
+        for dim, indices in self._cuts(name, list(tensor.shape if shape is None else shape)):
+            if tensor.shape[dim] > 1:
+                tensor = tensor.index_select(dim, torch.tensor(indices, device=tensor.device))
+        return tensor
+
+    def _cuts(self, name: str, shape: list[int]) -> Iterator[tuple[int, list[int]]]:
+        for each in self.rounds:
+            entry = each["tensors"].get(name)
+            if entry is not None and entry["shape"] == shape:
+                for dim, indices in enumerate(entry["kept"]):
+                    if indices is not None:
+                        shape[dim] = len(indices)
+                        yield dim, indices
+
+    def names(self) -> list[str]:
+        """The tensors that were cut."""
+        return list(dict.fromkeys(name for each in self.rounds for name in each["tensors"]))
+
+    def misfits(self, model: nn.Module) -> list[str]:
+        """The tensors that `model` lacks, or has in a shape that the plan never saw."""
+        tensors = (*model.named_parameters(), *model.named_buffers())
+        shapes = {bare_name(model, name): list(tensor.shape) for name, tensor in tensors}
+        return [name for name in self.names() if shapes.get(name) not in self.shapes(name)]
+
+    def apply(self, model: nn.Module) -> dict[Tensor, Tensor]:
+        """Cut `model` in place. Returns each parameter that was replaced, with its successor."""
+        layers = {bare_name(model, name): layer for name, layer in model.named_modules()}
+        if misfits := self.misfits(model):
+            raise ClinicError(
+                f"The plan cuts {listed(misfits[:1])} from {tuple(self.shapes(misfits[0])[0])}, "
+                "but this model has no such tensor. Build it as it was before pruning."
+            )
+        replaced: dict[Tensor, Tensor] = {}
+        for name in self.names():
+            path, _, attribute = name.rpartition(".")
+            old = getattr(layer := layers[path], attribute)
+            new = self.cut(name, old.detach())
+            if new.shape != old.shape:
+                if isinstance(old, nn.Parameter):
+                    new = replaced[old] = nn.Parameter(new, old.requires_grad)
+                setattr(layer, attribute, new)
+        for each in self.rounds:
+            for path, sizes in each["layers"].items():
+                for attribute, size in sizes.items():
+                    if hasattr(layers.get(path), attribute):
+                        value = (size,) if attribute == "normalized_shape" else size
+                        setattr(layers[path], attribute, value)
+        for layer in model.modules():
+            vars(layer).pop(_HISTORY, None)
+        vars(layers[""])[_HISTORY] = self.to_dict()
+        return replaced
+
+    def shapes(self, name: str) -> list[list[int]]:
+        """Every shape that the tensor `name` has had, its last one last."""
+        entries = [each["tensors"][name] for each in self.rounds if name in each["tensors"]]
+        last = zip(entries[-1]["shape"], entries[-1]["kept"], strict=True)
+        return [*(entry["shape"] for entry in entries), [len(k) if k else n for n, k in last]]
+
+    def without(self, tensors: Sequence[str]) -> "Plan":
+        """The plan, less the layers that own these tensors."""
+        layers = {name.rpartition(".")[0] for name in tensors}
+        rounds = tuple(
+            {
+                "tensors": {
+                    n: e for n, e in each["tensors"].items() if n.rpartition(".")[0] not in layers
+                },
+                "layers": {n: sizes for n, sizes in each["layers"].items() if n not in layers},
+            }
+            for each in self.rounds
+        )
+        return Plan(rounds, self.skipped)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Data that `json.dumps` accepts, and `from_dict` reads."""
+        return {"rounds": list(self.rounds), "skipped": dict(self.skipped)}
+
+    @classmethod
+    def from_dict(cls, data: Any) -> "Plan":
+        try:
+            plan = cls(tuple(data["rounds"]), dict(data["skipped"]))
+            if all(map(_is_sound, plan.rounds)):
+                return plan
+        except (AttributeError, KeyError, TypeError, ValueError):
+            pass
+        raise ClinicError("This is not a pruning plan, or it is damaged. Use one from `shrink`.")
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Plan | None":
+        """The plan that `model` and its parts were cut with. It survives `copy.deepcopy`."""
+        rounds: list[Round] = []
+        skipped: dict[str, str] = {}
+
+        def within(path: str, table: dict[str, Any]) -> dict[str, Any]:
+            return {f"{path}.{name}".strip("."): value for name, value in table.items()}
+
+        for name, layer in model.named_modules():
+            if _HISTORY in vars(layer):
+                path, own = bare_name(model, name), cls.from_dict(vars(layer)[_HISTORY])
+                rounds += [{k: within(path, v) for k, v in each.items()} for each in own.rounds]
+                skipped.update(within(path, own.skipped))
+        return cls(tuple(rounds), skipped) if rounds else None
+
+    def __repr__(self) -> str:
+        rounds, tensors = counted(len(self.rounds), "round"), counted(len(self.names()), "tensor")
+        lines = [f"Plan: {rounds}, {tensors} cut"]
+        for reason in dict.fromkeys(self.skipped.values()):
+            names = [name for name, why in self.skipped.items() if why == reason]
+            lines.append(f"  left alone, because {printable(reason)}: {listed(names, 4)}")
+        return "\n".join(lines)
+
+
+def require_plan(plan: object, model: nn.Module) -> None:
+    if plan is not None and not isinstance(plan, Plan):
+        raise ClinicError(
+            f"The plan is a {type(plan).__name__}. Pass the second result of `tc.pruning.shrink`, "
+            "or `tc.Plan.from_dict(data)`."
+        )
+    if plan is not None and (own := Plan.of(model)) is not None and own.rounds != plan.rounds:
+        raise ClinicError(
+            "This model was cut with another plan. Pass its own, which is `tc.Plan.of(model)`."
+        )
+
+
+def _is_sound(each: Round) -> bool:
+    for entry in each["tensors"].values():
+        for size, kept in zip(entry["shape"], entry["kept"], strict=True):
+            if kept is not None and not (
+                all(type(index) is int for index in kept)
+                and kept == sorted(set(kept))
+                and 0 < len(kept) <= kept[-1] + 1 <= size
+                and kept[0] >= 0
+            ):
+                return False
+    sizes = [item for layer in each["layers"].values() for item in layer.items()]
+    return all(name in SIZES and type(size) is int and size > 0 for name, size in sizes)

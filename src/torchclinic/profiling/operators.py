@@ -1,0 +1,79 @@
+"""Say which operators one profile runs more or less often than another."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torchclinic._text import escaped, printable
+from torchclinic.profiling.traces import read_events
+from torchclinic.report import ClinicError
+
+_LINES_SHOWN = 12
+
+
+class Difference(Mapping[str, int]):
+    """By operator, how many more calls the second profile has. The largest change comes first."""
+
+    def __init__(self, before: Counter[str], after: Counter[str]) -> None:
+        self.before, self.after = before, after
+        changes = {name: after[name] - before[name] for name in sorted(before | after)}
+        ranked = sorted(changes.items(), key=lambda item: -abs(item[1]))
+        self._changes = {name: change for name, change in ranked if change}
+
+    def __getitem__(self, operator: str) -> int:
+        return self._changes[operator]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._changes)
+
+    def __len__(self) -> int:
+        return len(self._changes)
+
+    def _lines(self) -> list[str]:
+        lines = [
+            f"{abs(change):,} {'more' if change > 0 else 'fewer'} {name} "
+            f"({self.before[name]:,} -> {self.after[name]:,})"
+            for name, change in self.items()
+        ]
+        if len(lines) > _LINES_SHOWN:
+            return [*lines[:_LINES_SHOWN], f"and {len(lines) - _LINES_SHOWN} more operators"]
+        return lines or ["Both call the same operators, equally often."]
+
+    def __repr__(self) -> str:
+        return "\n".join(map(printable, self._lines()))
+
+    def _repr_html_(self) -> str:
+        return "<br>".join(map(escaped, self._lines()))
+
+
+def difference(before: Any, after: Any) -> Difference:
+    """Compare two finished `torch.profiler.profile` runs, or the paths of their traces."""
+    return Difference(_calls(before), _calls(after))
+
+
+def _calls(recording: Any) -> Counter[str]:
+    if isinstance(recording, str | os.PathLike):
+        events = read_events(Path(recording))
+        if not any(event.get("cat") == "cpu_op" for event in events):
+            raise ClinicError(f"{recording} has no torch operators. Profile with CPU activity on.")
+        return Counter(
+            str(e.get("name"))
+            for e in events
+            if e.get("cat") == "cpu_op" and "::" in str(e.get("name"))
+        )
+    results = getattr(getattr(recording, "profiler", None), "kineto_results", None)
+    if results is None:
+        raise ClinicError(
+            f"This {type(recording).__name__} is not a finished profile. Pass what "
+            "`torch.profiler.profile` gave, after its block has ended, or the path of a trace."
+        )
+    # The raw events, as in a trace: `events()` merges some nested calls.
+    return Counter(
+        event.name()
+        for event in results.events()
+        if "::" in event.name()
+        and event.device_type().name == "CPU"
+        and not event.is_user_annotation()
+    )

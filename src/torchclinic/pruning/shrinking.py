@@ -1,0 +1,126 @@
+"""Remove whole channels from a copy of a model."""
+
+import copy
+from collections.abc import Iterable
+from numbers import Real
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.nn.utils import prune
+
+from torchclinic._optimizers import check_types
+from torchclinic._state import preserved_random_state
+from torchclinic._text import listed
+from torchclinic._wrappers import bare_name
+from torchclinic.plan import Plan
+from torchclinic.pruning.groups import Group, as_round, choose, find_groups
+from torchclinic.pruning.running import copy_of, make_traceable, masks_of, require_runs, tensors_in
+from torchclinic.pruning.verifying import Verifier
+from torchclinic.report import ClinicError
+
+
+def shrink(
+    model: nn.Module,
+    example_input: Any,
+    ratio: float,
+    *,
+    ranking: Literal["layer", "global"] = "layer",
+    round_to: int = 8,
+    spare: Iterable[str | nn.Module] = (),
+) -> tuple[nn.Module, Plan]:
+    """A copy of `model` without the weakest `ratio` of its channels, and the plan that made it.
+
+    Output layers keep their size, and so do those in `spare`. Channels that cannot be removed
+    safely stay, and `plan.skipped` says why. Pruning masks become plain zeros in the copy.
+
+    >>> model = nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 3))
+    >>> small, plan = shrink(model, torch.ones(1, 4), 0.75)
+    >>> small[2]
+    Linear(in_features=16, out_features=3, bias=True)
+    """
+    _validate(model, ratio, ranking, round_to)
+    spared = _names_within(model, spare)
+    with preserved_random_state(), torch.inference_mode(False), torch.enable_grad():
+        small = copy_of(model)
+        for _, layer, name in masks_of(small):
+            prune.remove(layer, name)
+        probe, example = copy_of(small).eval(), _varied(example_input)
+        require_runs(probe, example)
+        make_traceable(probe)
+
+        groups, skipped = find_groups(probe, example, spared)
+        with torch.no_grad():
+            verifier = Verifier(probe, example)
+            while True:
+                choose(groups, ratio, ranking, round_to)
+                refused: dict[str, str] = {}
+                accepted = _accept(verifier, [], [g for g in groups if g.removed], refused)
+                skipped.update(refused)
+                groups = [group for group in groups if group.name not in refused]
+                # A global ranking must share its cut among the groups that are left.
+                if ranking != "global" or not refused:
+                    break
+        if ratio and not accepted:
+            reasons = listed([f"{name} ({why})" for name, why in skipped.items()], 4)
+            raise ClinicError(
+                f"No channel of this model could be removed. Left alone: {reasons or 'nothing'}. "
+                "It needs hidden convolutions or linear layers, sizes that are not hard-coded in "
+                "`forward`, and a ratio large enough to survive `round_to`."
+            )
+
+        earlier = Plan.of(small)
+        plan = Plan((*(earlier.rounds if earlier else ()), as_round(probe, accepted)), skipped)
+        plan.apply(small)
+    return small, plan
+
+
+def _accept(
+    verifier: Verifier, accepted: list[Group], candidates: list[Group], refused: dict[str, str]
+) -> list[Group]:
+    """`accepted` and as many candidates as pass with them. Halving finds the few that do not."""
+    objection = verifier.objection([*accepted, *candidates]) if candidates else ""
+    if not objection:
+        return [*accepted, *candidates]
+    if len(candidates) == 1:
+        refused[candidates[0].name] = objection
+        return accepted
+    half = len(candidates) // 2
+    accepted = _accept(verifier, accepted, candidates[:half], refused)
+    return _accept(verifier, accepted, candidates[half:], refused)
+
+
+def _varied(example: Any) -> Any:
+    """A copy of the example. Zeros or ones would hide mixed-up channels, so they become noise."""
+    memo: dict[int, Any] = {id(tensor): tensor.detach().clone() for tensor in tensors_in(example)}
+    first = next(iter(memo.values()), None)
+    if first is not None and first.is_floating_point() and first.unique().numel() == 1:
+        first.copy_(torch.rand(first.shape, generator=torch.Generator().manual_seed(0)))
+    return copy.deepcopy(example, memo)
+
+
+def _validate(model: nn.Module, ratio: object, ranking: str, round_to: object) -> None:
+    check_types(model)
+    if not isinstance(ratio, Real) or not 0 <= float(ratio) < 1:
+        raise ClinicError(
+            f"The ratio {ratio!r} is not a share of the channels. To remove half, give 0.5."
+        )
+    if ranking not in ("layer", "global"):
+        raise ClinicError(f"There is no ranking {ranking!r}. Use 'layer' or 'global'.")
+    if not isinstance(round_to, int) or round_to < 1:
+        raise ClinicError(f"Cannot round to {round_to!r} channels. For no rounding, give 1.")
+
+
+def _names_within(model: nn.Module, spare: Iterable[str | nn.Module]) -> set[str]:
+    names = {layer: bare_name(model, name) for name, layer in model.named_modules()}
+    layers = {**{name: layer for layer, name in names.items()}, **dict(model.named_modules())}
+    found = set()
+    for item in [spare] if isinstance(spare, str | nn.Module) else spare or ():
+        layer = layers.get(item) if isinstance(item, str) else item
+        if layer is None or layer not in names or not list(layer.parameters()):
+            raise ClinicError(
+                f"Cannot spare {listed([item])}: the model has no such layer with weights. See "
+                "`dict(model.named_modules())`."
+            )
+        found |= {names[inner] for inner in layer.modules()}
+    return found
