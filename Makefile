@@ -51,7 +51,7 @@ benchmark: setup chapter-exists
 tool-benchmarks: setup
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/pruning.py
-	$(BIN)/python benchmarks/profiling.py --seconds 1
+	$(BIN)/python benchmarks/profiling.py --seconds 0.5
 
 # Lightning goes in a folder of its own, so that it cannot change the notebooks' environment.
 real-files: setup

@@ -16,7 +16,7 @@ from torchclinic import course
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # As in chapter 03's "On your own model".
-WIDTHS, RATIO, FIRST_EPOCHS, LATER_EPOCHS = (48, 96, 192), 0.6, 3, 2
+WIDTHS, RATIO, FIRST_EPOCHS, LATER_EPOCHS = (48, 96, 192), 0.6, 3, 3
 
 
 @torch.no_grad()
@@ -27,10 +27,11 @@ def speedup(dense: nn.Module, small: nn.Module, x: torch.Tensor, seconds: float)
 
 
 def fit(model: nn.Module, data: course.Images, epochs: int) -> nn.Module:
+    model.to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9, weight_decay=5e-4)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, epochs - 1)
     course.train(model, optimizer, data.train, epochs=epochs, scheduler=scheduler)
-    return model
+    return model.to(memory_format=torch.contiguous_format)
 
 
 def trained_model(data: course.Images, seed: int) -> tuple[float, float]:

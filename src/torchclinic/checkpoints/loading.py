@@ -6,8 +6,6 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.nn.utils.prune import BasePruningMethod
-from torch.nn.utils.weight_norm import WeightNorm
 from torch.optim import Optimizer
 
 from torchclinic._optimizers import check_types, cut_state
@@ -21,6 +19,7 @@ from torchclinic.checkpoints.matching import Match, Target, best_match, is_optio
 from torchclinic.checkpoints.reading import PathLike
 from torchclinic.checkpoints.resuming import check_training_parts, fit_optimizer, fit_scheduler
 from torchclinic.checkpoints.rollback import all_or_nothing
+from torchclinic.checkpoints.writing import write_into
 from torchclinic.plan import Plan
 from torchclinic.report import ClinicError, Finding, Report
 
@@ -83,10 +82,7 @@ def load(
                     )
                 findings += _describe_resume(contents, by_name, scheduler)
 
-            result = model.load_state_dict(_state_dict(target, match, contents), strict=False)
-            if result.unexpected_keys:
-                raise RuntimeError(f"the model did not accept {listed(result.unexpected_keys)}")
-            _refresh_computed_weights(model)
+            write_into(model, _state_dict(target, match, contents))
             for part, saved in resumed.items():
                 part.load_state_dict(saved)
             if optimizer is not None and contents.is_ours:
@@ -121,14 +117,6 @@ def _reshape(model: nn.Module, optimizer: Optimizer | None, plan: Plan) -> list[
         if state := optimizer.state.pop(old, None):
             optimizer.state[new] = cut_state(state, plan, names[new], old)
     return findings
-
-
-def _refresh_computed_weights(model: nn.Module) -> None:
-    """These hooks wait for the layer's next call, and attention never calls its `out_proj`."""
-    for layer in model.modules():
-        for hook in layer._forward_pre_hooks.values():
-            if isinstance(hook, BasePruningMethod | WeightNorm):
-                hook(layer, ())
 
 
 def _validate(
