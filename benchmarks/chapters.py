@@ -35,14 +35,14 @@ def memory_of_descendants(process: psutil.Process) -> int:
 
 def measure(notebook: Path) -> tuple[float, int]:
     start, peak = time.perf_counter(), 0
-    command = [sys.executable, "-c", RUNNER, "--log-level=ERROR", str(notebook)]
-    runner = psutil.Popen(command, stdout=subprocess.DEVNULL)
+    command = [sys.executable, "-c", RUNNER, str(notebook)]
+    runner = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while runner.poll() is None:
         with suppress(psutil.NoSuchProcess):
             peak = max(peak, memory_of_descendants(runner))
         time.sleep(0.2)
     if runner.returncode:
-        sys.exit(f"{notebook} failed, so it has no figures.")
+        sys.exit(f"{notebook} failed, so it has no figures. `make notebooks` shows why.")
     return time.perf_counter() - start, peak
 
 

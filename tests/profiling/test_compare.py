@@ -84,3 +84,14 @@ def test_it_leaves_no_trace_even_after_an_error():
 def test_bad_input(candidates, options, words):
     with pytest.raises(tc.ClinicError, match=words):
         tc.profiling.compare(candidates, **options)
+
+
+def test_an_interruption_while_calibrating_leaves_the_samples_equally_long(clock):
+    calls = {"a": 0, "b": 0}
+
+    def costing(name):
+        calls[name] += 1
+        return 0.06 if name == "b" and calls[name] == 4 else 0.0005
+
+    tc.profiling.compare({name: clock.taking(lambda name=name: costing(name)) for name in calls})
+    assert abs(calls["a"] - calls["b"]) < 20 < calls["a"] / 10

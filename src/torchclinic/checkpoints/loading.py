@@ -89,9 +89,7 @@ def load(
                 layout.set_random_state(layout.decode(contents.root["random"]))
     except ClinicError:
         raise
-    except (
-        Exception
-    ) as error:  # a module's own loading code, or a part of the file that is malformed
+    except Exception as error:  # from a module's own loading code, or a malformed part of the file
         raise ClinicError(
             f"Loading {path} failed ({type(error).__name__}: {listed([error])}). Everything is as "
             "it was before. The file is damaged, or was saved by another version of this model."

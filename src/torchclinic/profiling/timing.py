@@ -12,8 +12,9 @@ from torchclinic._state import preserved_random_state
 from torchclinic.profiling.comparison import FEWEST_ROUNDS, Comparison, judge
 from torchclinic.report import ClinicError
 
-# A sample much shorter than this would measure the clock and the loop.
-_SHORTEST_SAMPLE_SECONDS = 0.002
+_SAMPLE_SECONDS = 0.002
+# A sample shorter than this would measure the clock and the loop.
+_SHORTEST_SECONDS = 0.0001
 _MOST_ROUNDS = 1000
 
 
@@ -37,7 +38,9 @@ def compare(
     """
     _validate(candidates, tolerance, seconds, warmup)
     with preserved_random_state():
-        calls = {label: _warm_up(function, warmup) for label, function in candidates.items()}
+        for function in candidates.values():
+            _time(function, warmup)
+        calls = _calls_per_sample(candidates)
         samples: dict[str, list[float]] = {label: [] for label in candidates}
         order, shuffler = list(candidates), random.Random()
         deadline = perf_counter() + seconds
@@ -71,13 +74,25 @@ def _validate(candidates: object, tolerance: float, seconds: float, warmup: int)
         raise ClinicError(f"Cannot warm up {warmup!r} times. Give a whole number, 0 or more.")
 
 
-def _warm_up(function: Callable[[], object], warmup: int) -> int:
-    """Warm `function`, and return how many calls make one sample."""
-    _time(function, warmup)
-    calls = 1
-    while _time(function, calls) < _SHORTEST_SAMPLE_SECONDS:
-        calls *= 2
-    return calls
+def _calls_per_sample(candidates: Mapping[str, Callable[[], object]]) -> dict[str, int]:
+    """The same for all, unless one is too quick for the clock.
+
+    On a busy machine a longer sample is interrupted more often, so unequal counts would make equal
+    functions look different.
+    """
+    costs = {label: _least_cost(function) for label, function in candidates.items()}
+    shared = math.ceil(_SAMPLE_SECONDS / max(costs.values()))
+    return {
+        label: max(shared, math.ceil(_SHORTEST_SECONDS / cost)) for label, cost in costs.items()
+    }
+
+
+def _least_cost(function: Callable[[], object]) -> float:
+    """Roughly the time of one call that nothing interrupts."""
+    costs = [_time(function, 1)]
+    while sum(costs) < 0.05 and len(costs) < 20:
+        costs.append(_time(function, 1))
+    return max(min(costs), 1e-7)
 
 
 def _time(function: Callable[[], object], calls: int) -> float:
