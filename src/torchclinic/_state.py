@@ -1,7 +1,7 @@
 """Put back what a measurement or a check may have disturbed."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -9,18 +9,33 @@ import torch
 from torch import nn
 
 
-@contextmanager
-def preserved_random_state() -> Iterator[None]:
-    """Restore the generators of Python, NumPy and torch on the way out."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+def random_state_restorer() -> Callable[[], None]:
+    """A function that puts the generators of Python, NumPy and torch back as they are now."""
+    python_state, numpy_state, cpu_state = (
+        random.getstate(),
+        np.random.get_state(),
+        torch.get_rng_state(),
+    )
     # Asking for a card's state would start CUDA, which takes seconds and memory.
-    cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    try:
-        with torch.random.fork_rng(devices=cards):
-            yield
-    finally:
+    card_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+
+    def restore() -> None:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+        torch.set_rng_state(cpu_state)
+        torch.cuda.set_rng_state_all(card_states)
+
+    return restore
+
+
+@contextmanager
+def preserved_random_state() -> Iterator[None]:
+    """Restore the generators on the way out."""
+    restore = random_state_restorer()
+    try:
+        yield
+    finally:
+        restore()
 
 
 @contextmanager

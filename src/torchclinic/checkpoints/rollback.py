@@ -1,16 +1,15 @@
 """Undo a load that fails after it has begun to write."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from torchclinic._optimizers import nested_schedulers
-from torchclinic._tensors import has_values
+from torchclinic._snapshot import refill, restorer
 from torchclinic.checkpoints import layout
 
 
@@ -19,37 +18,19 @@ def all_or_nothing(model: nn.Module, optimizer: Optimizer | None, scheduler: Any
     """If the block raises, or is interrupted, put everything back. The backup is on the CPU."""
     with ExitStack() as undo:
         for tensor in (*model.parameters(), *model.buffers()):
-            undo.callback(_restorer(tensor))
+            undo.callback(restorer(tensor))
         for module in model.modules():
             # Load hooks may replace tensors and attributes, not only write into them.
             for table in (vars(module), module._parameters, module._buffers):
-                undo.callback(_refill, table, dict(table))
+                undo.callback(refill, table, dict(table))
             if type(module).get_extra_state is not nn.Module.get_extra_state:
                 undo.callback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
         if optimizer is not None:
             for part in (optimizer, *(nested_schedulers(scheduler) if scheduler else ())):
-                undo.callback(_refill, vars(part), dict(vars(part)))
-            undo.callback(_refill, optimizer.state, dict(optimizer.state))
+                undo.callback(refill, vars(part), dict(vars(part)))
+            undo.callback(refill, optimizer.state, dict(optimizer.state))
             for group in optimizer.param_groups:
                 undo.callback(group["params"].__setitem__, slice(None), list(group["params"]))
             undo.callback(layout.set_random_state, layout.random_state())
         yield
         undo.pop_all()
-
-
-def _refill(table: dict[Any, Any], earlier: dict[Any, Any]) -> None:
-    table.clear()
-    table.update(earlier)
-
-
-def _restorer(tensor: Tensor) -> Callable[[], None]:
-    kind, data = type(tensor), tensor.data
-    values = data.to("cpu", copy=True) if has_values(tensor) else None
-
-    def restore() -> None:
-        tensor.data, tensor.__class__ = data, kind  # a lazy parameter changes both as it loads
-        if values is not None:
-            with torch.no_grad():
-                data.copy_(values)
-
-    return restore

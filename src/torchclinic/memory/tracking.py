@@ -50,8 +50,12 @@ class Usage:
         self.current -= self._live.pop(key, (0,))[0]
 
 
+def storages_in(value: object) -> dict[int, UntypedStorage]:
+    """Every storage behind a tensor, or behind nested lists of them, by its `id`."""
+    return _storages(value, {})
+
+
 def _storages(value: object, found: dict[int, UntypedStorage]) -> dict[int, UntypedStorage]:
-    """Add to `found` every storage behind an operator's arguments or results."""
     if isinstance(value, Tensor):
         if hasattr(value, "__tensor_flatten__"):  # a subclass that wraps other tensors
             _storages([getattr(value, name) for name in value.__tensor_flatten__()[0]], found)
@@ -71,7 +75,7 @@ def _storages(value: object, found: dict[int, UntypedStorage]) -> dict[int, Unty
     return found
 
 
-class _Watcher(TorchDispatchMode):
+class Watcher(TorchDispatchMode):
     supports_higher_order_operators = True  # such as `torch.cond`: their results are counted
 
     def __init__(self, usage: Usage, budget: int | None) -> None:
@@ -124,7 +128,7 @@ def track(*, history: bool = False) -> Iterator[Usage]:
     Usage(peak=8.0 KiB, current=4.0 KiB)
     """
     usage = Usage(history=history)
-    with _Watcher(usage, None):
+    with Watcher(usage, None):
         yield usage
 
 
@@ -135,11 +139,15 @@ def limit(n_bytes: float, *, history: bool = False) -> Iterator[Usage]:
     It simulates a small card. The operator that crosses the line does run, and its result is
     thrown away, so this is no protection from a single allocation that the machine cannot make.
     """
+    allowed, usage = check_bytes(n_bytes), Usage(history=history)
+    with Watcher(usage, allowed):
+        yield usage
+
+
+def check_bytes(n_bytes: float) -> int:
     if isinstance(n_bytes, bool) or not isinstance(n_bytes, Real) or not 0 <= n_bytes < 2**63:
         raise ClinicError(
             f"{n_bytes!r} is not a memory limit. Give a number of bytes, such as 200 * 2**20 "
             "for 200 MiB."
         )
-    usage = Usage(history=history)
-    with _Watcher(usage, int(n_bytes)):
-        yield usage
+    return int(n_bytes)

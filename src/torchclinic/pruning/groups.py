@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 
+from torchclinic._calling import tensors_in
 from torchclinic._text import listed
 from torchclinic._wrappers import bare_name
 from torchclinic.plan import Round
-from torchclinic.pruning.running import call, tensors_in
+from torchclinic.pruning.running import call
 from torchclinic.report import ClinicError
 
 Side = Literal["in", "out"]

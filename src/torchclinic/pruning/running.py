@@ -1,14 +1,13 @@
 """Copy a model and run it, whatever form its inputs and outputs take."""
 
 import copy
-import dataclasses
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import prune
 
+from torchclinic._calling import feed, tensors_in
 from torchclinic._tensors import has_values
 from torchclinic._text import listed
 from torchclinic.report import ClinicError
@@ -17,9 +16,7 @@ from torchclinic.report import ClinicError
 def call(model: nn.Module, example: Any) -> Any:
     """A tuple is positional arguments, and a dictionary keyword arguments."""
     with torch.compiler.set_stance("force_eager"):
-        if isinstance(example, Mapping):
-            return model(**example)
-        return model(*example) if isinstance(example, tuple) else model(example)
+        return feed(model, example)
 
 
 def require_runs(model: nn.Module, example: Any) -> Any:
@@ -30,16 +27,6 @@ def require_runs(model: nn.Module, example: Any) -> Any:
             f"The model does not run on the example input ({type(error).__name__}: "
             f"{listed([error])}). Give a batch on the model's device, or a tuple of arguments."
         ) from error
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
-    elif dataclasses.is_dataclass(value):
-        yield from tensors_in(vars(value))
 
 
 def copy_of(model: nn.Module) -> nn.Module:

@@ -9,13 +9,14 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
+from torchclinic._calling import tensors_in
 from torchclinic._optimizers import check_types
 from torchclinic._state import preserved_random_state
 from torchclinic._text import listed
 from torchclinic._wrappers import bare_name
 from torchclinic.plan import Plan
 from torchclinic.pruning.groups import Group, as_round, choose, find_groups
-from torchclinic.pruning.running import copy_of, make_traceable, masks_of, require_runs, tensors_in
+from torchclinic.pruning.running import copy_of, make_traceable, masks_of, require_runs
 from torchclinic.pruning.verifying import Verifier
 from torchclinic.report import ClinicError
 

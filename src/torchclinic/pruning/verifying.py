@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from torchclinic._calling import tensors_in
 from torchclinic._wrappers import bare_name
 from torchclinic.plan import Plan
 from torchclinic.pruning.groups import MIXERS, Group, as_round, removals, weight_dim
-from torchclinic.pruning.running import call, copy_of, tensors_in
+from torchclinic.pruning.running import call, copy_of
 
 _OUTPUT = " output"
 

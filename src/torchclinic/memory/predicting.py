@@ -1,0 +1,184 @@
+"""Answer "will it fit?" without allocating."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchclinic._calling import tensors_in
+from torchclinic._optimizers import check_types
+from torchclinic._text import escaped, format_bytes, listed, table_html, table_text
+from torchclinic.memory.tracking import check_bytes
+from torchclinic.report import ClinicError
+
+if TYPE_CHECKING:
+    from torchclinic._figures import Picture
+    from torchclinic.memory.rehearsal import Rehearsal
+
+_HEADER = ("part", "at its largest", "at the peak")
+_UNSEEN = (
+    "Not counted on CUDA: the context, cuDNN's and cuBLAS's workspaces, and fragmentation. Leave "
+    "room for them."
+)
+
+
+class Prediction:
+    """Bytes for one training step. `peak` is the most that is alive at once, the model included.
+
+    `parameters` (with buffers), `gradients`, `optimizer_state` and `activations` (with the batch)
+    are each part at its own largest, so they may add up to more. `at_peak` adds up to `peak`.
+    """
+
+    def __init__(self, rehearsal: "Rehearsal") -> None:
+        self._rehearsal = rehearsal
+        self._timeline, self._phases = _rehearse(rehearsal, rehearsal.rows)
+        totals = _totals(self._timeline)
+        self.peak = max(totals)
+        moment = totals.index(self.peak)
+        self.at_peak = {part: values[moment] for part, values in self._timeline.items()}
+        self.parameters = max(self._timeline["parameters"])
+        self.gradients = max(self._timeline["gradients"])
+        self.optimizer_state = max(self._timeline["optimizer state"])
+        self.activations = max(self._timeline["activations"])
+
+    def __int__(self) -> int:
+        return self.peak
+
+    def largest_batch(self, n_bytes: float) -> int:
+        """The most rows whose step stays within `n_bytes`, or 0. It rehearses a few more sizes."""
+        allowed, rows = check_bytes(n_bytes), self._rehearsal.rows
+        peaks = {rows: self.peak}
+        good, bad = (rows, None) if self.peak <= allowed else (0, rows)
+        while bad is None or bad - good > 1:
+            size = _next_size(peaks, allowed, good, bad)
+            if size > 2**40:
+                raise ClinicError("Memory does not grow with the example's first dimension.")
+            # BatchNorm refuses a batch of one, so two rows stand in for it.
+            peaks[size] = max(_totals(_rehearse(self._rehearsal, max(size, min(rows, 2)))[0]))
+            good, bad = (size, bad) if peaks[size] <= allowed else (good, size)
+        return good
+
+    def plot(self) -> "Picture":
+        """The parts, stacked, through forward, backward and the update."""
+        from torchclinic.memory.charts import stacked
+
+        return stacked({k: v for k, v in self._timeline.items() if any(v)}, self._phases)
+
+    def _rows(self) -> list[list[str]]:
+        rows = [
+            [part, format_bytes(max(values)), format_bytes(self.at_peak[part])]
+            for part, values in self._timeline.items()
+        ]
+        return [*rows, ["peak", "", format_bytes(self.peak)]]
+
+    def __repr__(self) -> str:
+        return f"{table_text(_HEADER, self._rows())}\n{_UNSEEN}"
+
+    def _repr_html_(self) -> str:
+        return f"{table_html(_HEADER, self._rows())}<p>{escaped(_UNSEEN)}</p>"
+
+
+def predict_peak(
+    model: nn.Module,
+    example_input: Any,
+    *,
+    optimizer: Any = None,
+    loss: Callable[..., Tensor] | None = None,
+    autocast: torch.dtype | bool | None = None,
+    target: Any = None,
+    device: torch.device | str | None = None,
+) -> Prediction:
+    """Predict the memory of a training step, or under `torch.no_grad()` of a forward pass.
+
+    The model may be on the meta device, and `example_input` may be just a shape. `optimizer` is an
+    instance, a class, a name such as "adam", or a function of the parameters. `loss` takes the
+    output, or the output and a target. `device` says whose defaults to follow: the model's, or
+    "cuda" to plan for a card from a laptop.
+
+    >>> layer = nn.Linear(1024, 1024, bias=False, device="meta")
+    >>> predict_peak(layer, (8, 1024), optimizer="adam").optimizer_state // 2**20
+    8
+    """
+    from torchclinic.memory.rehearsal import Rehearsal  # fake tensors are slow to import
+
+    check_types(model)
+    first = next(model.parameters(), torch.empty(0))
+    if isinstance(example_input, tuple | list) and all(type(n) is int for n in example_input):
+        if not example_input or min(example_input) < 1:
+            raise ClinicError(f"{example_input} is not a shape. Give sizes of 1 or more.")
+        example_input = torch.empty(tuple(example_input), dtype=first.dtype, device="meta")
+    if next(tensors_in(example_input), None) is None:
+        raise ClinicError("The example input holds no tensor. Give a batch, or its shape.")
+    if loss is not None and not callable(loss):
+        raise ClinicError("`loss` must be a function of the model's output, not a computed loss.")
+    for_cuda = str(device or first.device).startswith("cuda")
+    if autocast is True:
+        autocast = torch.float16 if for_cuda else torch.bfloat16
+    if autocast not in (None, False, torch.float16, torch.bfloat16):
+        raise ClinicError(f"autocast is {autocast!r}. Give torch.float16, torch.bfloat16 or None.")
+    return Prediction(
+        Rehearsal(
+            model,
+            example_input,
+            target,
+            _optimizer_from(optimizer),
+            loss,
+            autocast or None,
+            for_cuda,
+            torch.is_grad_enabled(),
+        )
+    )
+
+
+def _optimizer_from(given: Any) -> Any:
+    if given is None or isinstance(given, Optimizer) or callable(given):
+        return given
+    names = {name.lower(): name for name in torch.optim.__all__ if name[0].isupper()}
+    if not isinstance(given, str) or given.lower() not in names.keys() - {"optimizer"}:
+        raise ClinicError(
+            f'{given!r} is not an optimizer. Give one, its class, or a name such as "adam".'
+        )
+    return getattr(torch.optim, names[given.lower()])
+
+
+def _rehearse(rehearsal: "Rehearsal", rows: int) -> tuple[dict[str, list[int]], dict[str, int]]:
+    try:
+        with _without_fake_tensor_log():
+            return rehearsal.run(rows)
+    except ClinicError:
+        raise
+    except Exception as error:
+        raise ClinicError(
+            f"A step of {rows:,} rows does not run on shapes alone ({type(error).__name__}: "
+            f"{listed([error])}). Check the input's shape and dtype. If the code looks at values, "
+            "as `.item()` does, measure a real step with `tc.memory.track()` instead."
+        ) from error
+
+
+@contextmanager
+def _without_fake_tensor_log() -> Iterator[None]:
+    """torch logs a whole traceback for an error that it then raises."""
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    earlier, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = earlier
+
+
+def _totals(timeline: dict[str, list[int]]) -> list[int]:
+    return [sum(moment) for moment in zip(*timeline.values(), strict=True)]
+
+
+def _next_size(peaks: dict[int, int], allowed: int, good: int, bad: int | None) -> int:
+    """The peak is nearly linear in the rows, so aim along the line through the last two sizes."""
+    guess = 8 * good if bad is None else (good + bad) // 2
+    if 2 <= len(peaks) < 10:
+        (rows0, peak0), (rows1, peak1) = list(peaks.items())[-2:]
+        if peak0 != peak1:
+            guess = rows1 + (allowed - peak1) * (rows1 - rows0) // (peak1 - peak0)
+    return max(good + 1, guess if bad is None else min(guess, bad - 1))

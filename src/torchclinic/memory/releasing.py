@@ -1,0 +1,91 @@
+"""Let go of the tensors that IPython and the last traceback hold."""
+
+import gc
+import sys
+import traceback
+import weakref
+from types import TracebackType
+from typing import Any
+
+from torchclinic._text import format_bytes
+from torchclinic.memory import graphs, holders
+from torchclinic.memory.failures import empty_cache
+from torchclinic.memory.growth import live_tensors
+from torchclinic.memory.tracking import storages_in
+
+
+class Freed(int):
+    """A number of bytes, which shows itself as a sentence."""
+
+    def __repr__(self) -> str:
+        return f"Freed {format_bytes(self)} of tensors."
+
+    def __format__(self, specification: str) -> str:
+        return format(int(self), specification) if specification else repr(self)
+
+
+def release() -> Freed:
+    """Free what old results and the last error hold, and return how many bytes of tensors went.
+
+    Your own variables stay, and so do results without tensors. `%debug` loses the last error.
+    """
+    watched = _every_storage()
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    _forget_errors(shell)
+    if shell is not None:
+        _forget_results(shell)
+    gc.collect()
+    empty_cache()
+    return Freed(sum(n_bytes for reference, n_bytes in watched if reference() is None))
+
+
+def _every_storage() -> list[tuple[weakref.ref[Any], int]]:
+    tensors = live_tensors()
+    tensors += [saved for node in graphs.nodes_behind(tensors) for saved in graphs.saved_by(node)]
+    tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
+    return [(weakref.ref(storage), storage.nbytes()) for storage in storages_in(tensors).values()]
+
+
+def _forget_errors(shell: Any) -> None:
+    errors = [getattr(sys, name, None) for name in ("last_value", "last_exc")]
+    trails: list[TracebackType | None] = [getattr(sys, "last_traceback", None)]
+    if shell is not None:
+        errors.append(getattr(shell.last_execution_result, "error_in_exec", None))
+        trails.append(vars(shell.InteractiveTB).get("tb"))
+        shell.InteractiveTB.tb = None
+    for error in errors:
+        if isinstance(error, BaseException):
+            trails.append(error.__traceback__)
+            linked = (error.__cause__, error.__context__, *getattr(error, "exceptions", ()))
+            errors += [other for other in linked if not any(other is known for known in errors)]
+    # Several parts of IPython refer to the traceback, so it is emptied, not just dropped.
+    for trail in filter(None, trails):
+        traceback.clear_frames(trail)
+        trail.tb_next = None
+    for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+        vars(sys).pop(name, None)
+    if shell is not None and shell.last_execution_result is not None:
+        shell.last_execution_result.error_in_exec = None
+
+
+def _forget_results(shell: Any) -> None:
+    hook, results = shell.displayhook, shell.history_manager.output_hist
+    recent = ("_", "__", "___")
+    candidates = [*results.values(), *(getattr(hook, name) for name in recent)]
+    heavy = {id(value) for value in candidates if _holds_tensors(value)}
+    own_names = [*recent, *(f"_{number}" for number in results)]
+    for namespace in (shell.user_ns, shell.user_ns_hidden, vars(hook)):
+        for name in own_names:
+            if name in namespace and id(namespace[name]) in heavy:
+                if name in recent:
+                    namespace[name] = ""
+                else:
+                    del namespace[name]
+    for number in [number for number, value in results.items() if id(value) in heavy]:
+        del results[number]
+    if id(getattr(shell.last_execution_result, "result", shell)) in heavy:
+        shell.last_execution_result.result = None
+
+
+def _holds_tensors(value: object) -> bool:
+    return any(True for _ in holders.walk([("result", "", value)], holders.Place(), grow=False))
