@@ -1,0 +1,103 @@
+"""Errors in loading a checkpoint, and from calls that older tutorials make."""
+
+from torchclinic.errors.known import SHAPE, Known
+
+_KEYS = r"(?:Missing|Unexpected) key\(s\) in state_dict: "
+_UNEXPECTED = r"Unexpected key\(s\) in state_dict: "
+_PATHS = ("02", "2. A key is a path")
+_HARM = ("02", "6. When the cure does harm")
+_PICKLES = ("02", "7. Devices and pickles")
+_LOAD = "`tc.checkpoints.load(model, path)`"
+
+ENTRIES = (
+    Known(
+        "compiled-keys",
+        _KEYS + r'"(?:[\w.]{0,200}\.)?_orig_mod\.',
+        "The keys on one side hold `_orig_mod.`, which `torch.compile` adds.",
+        f"Save and load the uncompiled model, or use {_LOAD}.",
+        ("02", "5. The same from DDP and torch.compile"),
+    ),
+    Known(
+        "wrapped-keys",
+        _KEYS + r'"module\.',
+        "The keys on one side start with `module.`, which DataParallel and DDP add.",
+        f"Save `model.module.state_dict()`, or use {_LOAD}. `strict=False` would load nothing.",
+        _PATHS,
+    ),
+    Known(
+        "pruned-keys",
+        _KEYS + r'.{0,2000}?weight_(?:orig|mask)"',
+        "One side has pruning masks, which store each weight as `weight_orig` and `weight_mask`.",
+        f"Call `prune.remove` before saving, or use {_LOAD}.",
+        ("03", "1. Pruned and no faster"),
+    ),
+    Known(
+        "nested-checkpoint",
+        _UNEXPECTED + r'(?:"\w+", ){0,20}"(?P<key>(?:model_)?state_dict|model|net)"',
+        "The file is a whole checkpoint, and the weights are one entry of it.",
+        f'Pass `checkpoint["{{key}}"]`, or use {_LOAD}.',
+        _PATHS,
+    ),
+    Known(
+        "different-keys",
+        _KEYS + r'"(?P<key>[^"]{1,200})"',
+        "The file and the model name their tensors differently, starting with `{key}`.",
+        "Build the model as it was when saved. `torchclinic checkpoint inspect` shows the file.",
+        _PATHS,
+    ),
+    Known(
+        "checkpoint-shape",
+        rf"size mismatch for (?P<key>[\w.]+): copying a param with shape torch\.Size\((?P<saved>"
+        rf"{SHAPE})\) from checkpoint, the shape in current model is torch\.Size\((?P<own>{SHAPE})",
+        "`{key}` is {saved} in the file and {own} in the model. The tensors that did fit have "
+        "already been overwritten.",
+        "Build the model with the saved sizes, or take what fits with "
+        "`tc.checkpoints.load(model, path, partial=True)`.",
+        _HARM,
+        additional=True,
+    ),
+    Known(
+        "lost-metadata",
+        r"version should be set to 1 or 2 instead of None",
+        "The state dict was copied into a new dictionary, which dropped its `_metadata`.",
+        f"Rename the keys in place, or use {_LOAD}.",
+        _HARM,
+    ),
+    Known(
+        "optimizer-groups",
+        r"loaded state dict (?:contains a parameter group that doesn't match|has a different "
+        r"number)",
+        "The saved optimizer held other parameters, or other groups, than this one.",
+        "Build it as it was built then, with the same layers frozen.",
+        ("02", "8. What a full resume needs"),
+    ),
+    Known(
+        "saved-on-cuda",
+        r"Attempting to deserialize object on (?:a )?CUDA device",
+        "The file was saved from a GPU that this machine does not have.",
+        'Use `torch.load(path, map_location="cpu")`.',
+        _PICKLES,
+    ),
+    Known(
+        "weights-only",
+        r"Weights only load failed",
+        "The file holds more than tensors, and unpickling the rest could run any code.",
+        f"{_LOAD} accepts harmless metadata, and names anything else. Use `weights_only=False` "
+        "only on a file whose author you would trust with your machine.",
+        _PICKLES,
+    ),
+    Known(
+        "damaged-file",
+        (r"PytorchStreamReader failed reading", r"invalid load key, '"),
+        "The file is not a whole checkpoint: a cut-off save or download, or a web page.",
+        "`torchclinic checkpoint inspect` says which. Then fetch or save it again.",
+        _PICKLES,
+    ),
+    Known(
+        "old-profiler-argument",
+        r"unexpected keyword argument 'use_cuda'",
+        "The profiler no longer takes `use_cuda`.",
+        "Pass `activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]`.",
+        ("03", "See it on a timeline"),
+    ),
+)

@@ -1,0 +1,119 @@
+"""Errors from autograd, optimizers and `vmap`."""
+
+import re
+
+from torchclinic.errors.known import AUTOGRAD, SHAPE, Known, Sighting
+
+_OPTIMIZERS = ("01", "2. What an optimizer holds")
+_VMAP = ("06", "3. Stack the models")
+
+
+def _about_the_saved_tensor(seen: Sighting) -> str:
+    maker = re.search(r"which is output \d+ of (\w+?)(?:Backward\d*)?,", seen.message)
+    if maker is None:
+        return ""
+    if maker[1] in ("AsStrided", "T"):
+        return "It is probably a layer's weight, changed by a `step()` before this `backward()`."
+    return f"Autograd names the operation {maker[1]}: look there, and at the lines just after it."
+
+
+ENTRIES = (
+    Known(
+        "modified-in-place",
+        rf"modified by an inplace operation: \[[\w.]+ (?P<shape>{SHAPE})\]",
+        "A tensor of shape {shape} was saved for `backward()`, and then overwritten.",
+        "Write `x = x + y` for `x += y`, drop `inplace=True`, and finish every `backward()` before "
+        "`step()`. `torch.autograd.detect_anomaly()` shows the line that saved it.",
+        AUTOGRAD,
+        _about_the_saved_tensor,
+    ),
+    Known(
+        "second-backward",
+        r"Trying to backward through the graph a second time",
+        "This loss depends on a tensor from an earlier step, whose graph has been freed.",
+        "`detach()` what you carry between steps, such as a hidden state, or add two losses and "
+        "call `backward()` once. `retain_graph=True` is seldom the cure.",
+        AUTOGRAD,
+    ),
+    Known(
+        "leaf-in-place",
+        r"leaf Variable that requires grad is being used in an in-place operation",
+        "A parameter was changed in place while autograd was recording.",
+        "Make the change under `with torch.no_grad():`.",
+        AUTOGRAD,
+    ),
+    Known(
+        "no-graph",
+        r"element \d+ of tensors does not require grad and does not have a grad_fn",
+        "Nothing connects this loss to a trainable parameter.",
+        "Look for `no_grad`, `detach`, `argmax`, `.item()`, NumPy or `torch.tensor(...)` on the "
+        "way to it, and for a model that is wholly frozen. Setting `loss.requires_grad` only hides "
+        "it.",
+        AUTOGRAD,
+    ),
+    Known(
+        "backward-not-scalar",
+        r"grad can be implicitly created only for scalar outputs",
+        "`backward()` was called on a tensor of several numbers.",
+        "Use `loss.mean().backward()`. DataParallel returns one loss for each card.",
+        AUTOGRAD,
+    ),
+    Known(
+        "numpy-with-graph",
+        r"Can't call numpy\(\) on Tensor that requires grad",
+        "NumPy cannot carry gradients, and this tensor is part of a graph.",
+        "For plots and metrics use `tensor.detach().cpu().numpy()`. In a loss, stay in torch.",
+        AUTOGRAD,
+    ),
+    Known(
+        "inference-tensor",
+        r"Inference tensors cannot be saved for backward",
+        "A tensor made under `torch.inference_mode()` was later used in training.",
+        "Make it under `torch.no_grad()` instead, or `clone()` it outside the block.",
+        AUTOGRAD,
+    ),
+    Known(
+        "nan-gradient",
+        r"Function '(?P<name>\w+)' returned nan values",
+        "The gradient first became NaN in {name}.",
+        "Keep that operation's input away from where its slope is infinite, as in "
+        "`(x + 1e-8).sqrt()`. `tc.checkup` tells whether the NaN began in the forward pass.",
+        AUTOGRAD,
+    ),
+    Known(
+        "deepcopy-with-graph",
+        r"\(graph leaves\) support the deepcopy protocol",
+        "The model holds a computed tensor, as after `prune` or the old `weight_norm`.",
+        "Copy it before pruning or after `prune.remove`, and `detach()` any stored activations.",
+        ("03", "1. Pruned and no faster"),
+    ),
+    Known(
+        "no-parameters",
+        r"optimizer got an empty parameter list",
+        "The model has no registered parameters, or their generator was already used up.",
+        "Keep layers in `nn.ModuleList`, not a list, and call `model.parameters()` afresh.",
+        _OPTIMIZERS,
+    ),
+    Known(
+        "not-a-leaf",
+        r"can't optimize a non-leaf Tensor",
+        "The optimizer was given the result of an operation, such as `.to(device)` or `* 0.01`.",
+        "Finish the tensor first, and wrap it last: `nn.Parameter(torch.randn(n) * 0.01)`.",
+        _OPTIMIZERS,
+    ),
+    Known(
+        "vmap-randomness",
+        r"vmap: called random operation while in randomness error mode",
+        "The function draws random numbers, as Dropout does, and `vmap` was not told how.",
+        'Pass `randomness="different"`, or put the model in eval mode.',
+        _VMAP,
+    ),
+    Known(
+        "vmap-values",
+        r"vmap: It looks like you're (?:calling \.item|attempting to use a Tensor in some "
+        r"data-dep)",
+        "The function looks at a tensor's value, and under `vmap` each member has its own.",
+        "Use `torch.where` or `clamp` for the `if`. `tc.ensemble.Ensemble` falls back to a loop.",
+        _VMAP,
+    ),
+)

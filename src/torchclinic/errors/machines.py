@@ -1,0 +1,138 @@
+"""Errors about memory, and from CUDA."""
+
+import re
+
+from torchclinic._text import format_bytes
+from torchclinic.errors.known import GPU, TYPES, Known, Sighting
+
+_AMOUNT = r"(\d{1,30}(?:\.\d+)?) (bytes|B|KiB|MiB|GiB|TiB)"
+_UNITS = {"bytes": 1, "B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
+_CATCHING = ("04", "6. Catch the error and find a batch that fits")
+_RERUN = "Restart the process, and run the same batch on the CPU, or with CUDA_LAUNCH_BLOCKING=1."
+
+
+def _amount(message: str, *patterns: str) -> float | None:
+    for pattern in patterns:
+        if match := re.search(pattern.replace("@", _AMOUNT), message):
+            return float(match[1]) * _UNITS[match[2]]
+    return None
+
+
+def _about_the_card(seen: Sighting) -> str:
+    """torch's own message suggests fragmentation every time. The numbers seldom do."""
+    text = seen.message
+    asked = _amount(text, "Tried to allocate @")
+    total = _amount(text, "total capac[it]+y of @", "@ total capacity", "of @ in use")
+    free = _amount(text, "@ is free", "@ free") or 0
+    live = _amount(text, "@ is allocated by PyTorch", "@ already allocated", "with @ of")
+    unused = _amount(text, "@ is reserved by PyTorch but unallocated")
+    if unused is None and live is not None:
+        unused = (_amount(text, "@ reserved in total") or live) - live
+    if asked is None or total is None:
+        return ""
+    request, card = format_bytes(asked), format_bytes(total)
+    if asked > total:
+        return f"One tensor of {request} is larger than the whole card ({card}): check its shape."
+    if live is None or unused is None:
+        return f"It asked for {request} of a card of {card}."
+    facts = f"It asked for {request}, while live tensors held {format_bytes(live)} of {card}."
+    if unused >= 0.1 * total and unused + free >= asked:
+        return (
+            f"{facts} {format_bytes(unused)} is reserved but unused, which points to "
+            "fragmentation: set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True before starting."
+        )
+    outside = total - free - live - unused
+    if "simulated" not in text and outside > max(0.25 * total, 1.5 * 2**30):
+        return (
+            f"{facts} {format_bytes(outside)} is held outside PyTorch, probably by another "
+            "process or notebook: look at `nvidia-smi` first."
+        )
+    return facts
+
+
+def _about_the_request(seen: Sighting) -> str:
+    asked = _amount(seen.message, "tried to allocate @")
+    return "" if asked is None else f"The request was for {format_bytes(asked)}."
+
+
+def _about_the_assertion(seen: Sighting) -> str:
+    clues = {
+        r"t >= 0 && t < n_classes|cur_target": "a class label outside the model's outputs",
+        r"srcIndex < srcSelectDimSize|ind >=0 && ind < ind_dim_size": "an embedding's index",
+        r"input_val >= zero": "an input of binary cross-entropy outside 0 to 1",
+        r"index out of bounds": "an index into a tensor",
+    }
+    for pattern, meaning in clues.items():
+        if re.search(pattern, seen.trail + seen.message):
+            return f"The kernel's own message points to {meaning}."
+    return ""
+
+
+ENTRIES = (
+    Known(
+        "out-of-memory",
+        r"CUDA out of memory|CUDA error: out of memory|(?:simulated card is|MPS backend) out of "
+        r"memory",
+        "The card is full. The line in the traceback is only the last to ask.",
+        "If it came after many equal steps, look for a leak with `tc.memory.find_leak`. If it came "
+        "at once, use a smaller batch or `tc.memory.backward_in_chunks`. In a notebook, call "
+        "`tc.memory.release()` before you try again.",
+        ("04", "1. The traceback names the last straw"),
+        _about_the_card,
+    ),
+    Known(
+        "host-out-of-memory",
+        r"DefaultCPUAllocator: (?:can't allocate|not enough) memory",
+        "Ordinary memory, not the GPU's, could not supply a tensor.",
+        "Check that tensor's shape: a mistaken broadcast can square its size.",
+        _CATCHING,
+        _about_the_request,
+    ),
+    Known(
+        "worker-died",
+        r"DataLoader worker \(pid[^)]{0,80}\)+ [\d, ]{0,80}\)? ?(?:is killed|exited unexpectedly)",
+        "A DataLoader's worker process died, most often for lack of memory or of shared memory.",
+        "Run with `num_workers=0` to see any real error. In Docker, raise `--shm-size`.",
+        _CATCHING,
+    ),
+    Known(
+        "device-side-assert",
+        r"device-side assert triggered",
+        "A GPU kernel refused a value, nearly always a label or an index out of range. Memory is "
+        "not the cause, and the traceback may point at a later line.",
+        _RERUN,
+        GPU,
+        _about_the_assertion,
+    ),
+    Known(
+        "cuda-library-start",
+        r"(?P<library>CUDNN|CUBLAS)_STATUS_(?:NOT_INITIALIZED|ALLOC_FAILED)",
+        "{library} could not start. The card may be full, an earlier kernel may have failed, or "
+        "the installation may be broken.",
+        "Run one tiny convolution in a new process, on an idle card. If that fails, reinstall "
+        "torch. If it works, try a smaller batch, and then the same batch on the CPU.",
+        GPU,
+    ),
+    Known(
+        "cuda-kernel-failed",
+        r"an illegal memory access was encountered|_STATUS_EXECUTION_FAILED",
+        "A GPU kernel failed, perhaps well before this line. A bad index is the usual cause.",
+        _RERUN,
+        GPU,
+    ),
+    Known(
+        "cuda-wrong-build",
+        r"no kernel image is available for execution on the device",
+        "This build of torch was not compiled for this card.",
+        "Install one whose `torch.cuda.get_arch_list()` covers `get_device_capability()`.",
+        GPU,
+    ),
+    Known(
+        "no-cuda",
+        r"Torch not compiled with CUDA|Found no NVIDIA driver|No CUDA GPUs are available|"
+        r"NVIDIA driver on your system is too old",
+        "The code asks for CUDA, and this process cannot use a card.",
+        "`tc.memory.gpus()` says why. Choose the device with `torch.cuda.is_available()`.",
+        TYPES,
+    ),
+)

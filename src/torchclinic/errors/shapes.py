@@ -1,0 +1,234 @@
+"""Errors about shapes, sizes and indices."""
+
+import re
+
+from torchclinic.errors.known import BATCH_OF_ONE, GPU, SEQUENCES, SHAPE, SHAPES, Known, Sighting
+
+_TRACE = "Print the shape after each layer, or use `torchinfo.summary`."
+_BROADCAST = (
+    r"size of tensor a \((?P<a>\d+)\) must match the size of tensor b \((?P<b>\d+)\) at "
+    r"non-singleton dimension (?P<dim>\d+)"
+)
+
+
+def _about_the_product(seen: Sighting) -> str:
+    rows, got, wanted = (seen.number(name) for name in ("rows", "got", "wanted"))
+    if rows * got == wanted or (got and wanted % got == 0 and rows % max(wanted // got, 1) == 0):
+        return f"{wanted} is a multiple of {got}, so a `flatten(1)` may be missing before it."
+    if rows == wanted:
+        return "The input would fit if it were transposed."
+    return ""
+
+
+def _about_the_channels(seen: Sighting) -> str:
+    sizes = [int(size) for size in re.findall(r"\d+", seen.parts["shape"])]
+    if sizes[-1:] == [seen.number("wanted")]:
+        return "The last dimension has that size, so the channels may be last: use `permute`."
+    if sizes[:1] == [1] and seen.number("got") > 4:
+        return "If that is your batch size, the channel dimension is missing: use `unsqueeze(1)`."
+    return ""
+
+
+def _about_the_hidden_state(seen: Sighting) -> str:
+    wanted, got = (re.findall(r"\d+", seen.parts[name]) for name in ("wanted", "got"))
+    if len(wanted) == len(got) == 3 and wanted[1] != got[1]:
+        return (
+            f"The layer takes {wanted[1]} to be the batch size. If that is your sequence length, "
+            "`batch_first=True` is missing. If not, the state comes from a batch of another size."
+        )
+    return ""
+
+
+def _about_the_label(seen: Sighting) -> str:
+    if seen.number("label") < 0:
+        return "A negative label is allowed only as the loss's `ignore_index`."
+    return f"That label needs a last layer of at least {seen.number('label') + 1} outputs."
+
+
+ENTRIES = (
+    Known(
+        "matmul-shapes",
+        r"mat1 and mat2 shapes cannot be multiplied "
+        r"\((?P<rows>\d+)x(?P<got>\d+) and (?P<wanted>\d+)x(?P<out>\d+)\)",
+        "A Linear layer, or a matrix product, takes {wanted} features and was given {got}.",
+        f"If the input is right, make the layer `nn.Linear({{got}}, {{out}})`. {_TRACE}",
+        SHAPES,
+        _about_the_product,
+    ),
+    Known(
+        "conv-channels",
+        rf"expected input ?(?P<shape>{SHAPE}) to have (?P<wanted>\d+) channels, but got "
+        rf"(?P<got>\d+)",
+        "A convolution has `in_channels={wanted}`, but its input {shape} has {got} in dimension 1.",
+        "Give it [batch, channels, height, width], or set `in_channels={got}`.",
+        SHAPES,
+        _about_the_channels,
+    ),
+    Known(
+        "input-rank",
+        (
+            r"Expected (?P<wanted>\dD) \(unbatched\) or \dD \(batched\) input to \w+, but got "
+            rf"input of size: (?P<got>{SHAPE})",
+            r"expected (?P<wanted>\dD(?: or \dD)?) input \(got (?P<got>\dD) input\)",
+            r"Expected input to be (?P<wanted>\dD or \dD), got (?P<got>\dD)",
+        ),
+        "The layer's input ({got}) has the wrong number of dimensions for it.",
+        "Add a missing batch or channel dimension with `unsqueeze`, and check that nothing was "
+        "flattened too early, and that 1d and 2d layers are not mixed up.",
+        SHAPES,
+    ),
+    Known(
+        "image-too-small",
+        (r"Kernel size can't be greater than actual input size", r"Output size is too small"),
+        "Strides and pooling have shrunk the image until it is smaller than a layer's window.",
+        f"Use larger images, add padding, or remove a stage. {_TRACE}",
+        SHAPES,
+    ),
+    Known(
+        "norm-features",
+        (
+            r"running_mean should contain (?P<got>\d+) elements not (?P<wanted>\d+)",
+            rf"Given normalized_shape=(?P<wanted>{SHAPE}), expected input with shape .{{0,80}}?"
+            rf"got input of size ?(?P<got>{SHAPE})",
+        ),
+        "A normalisation layer was built for size {wanted}, and was given {got}.",
+        "Match it to the layer before. BatchNorm reads dimension 1, and LayerNorm the last ones.",
+        SHAPES,
+    ),
+    Known(
+        "reshape-size",
+        r"shape '(?P<shape>\[[-\d, ]{0,80}\])' is invalid for input of size (?P<size>\d+)",
+        "A tensor of {size} numbers cannot be arranged as {shape}.",
+        "A size is probably hard-coded. Use `x.flatten(1)`, or take sizes from `x.shape`.",
+        SHAPES,
+    ),
+    Known(
+        "view-strides",
+        r"view size is not compatible with input tensor's size and stride",
+        "After a transpose or a slice, the numbers do not lie in the order that `view` needs.",
+        "Use `reshape`, which copies when it must.",
+        SHAPES,
+    ),
+    Known(
+        "stack-sizes",
+        rf"stack expects each tensor to be equal size, but got (?P<a>{SHAPE}) at entry (?P<i>\d+) "
+        rf"and (?P<b>{SHAPE}) at entry (?P<j>\d+)",
+        "Item {i} has the shape {a} and item {j} has {b}, so they cannot form one batch.",
+        "Resize images and convert them to one colour mode, or pad sequences in a `collate_fn`.",
+        SHAPES,
+    ),
+    Known(
+        "cat-sizes",
+        r"Sizes of tensors must match except in dimension (?P<dim>\d+)\. Expected size (?P<a>\d+) "
+        r"but got size (?P<b>\d+)",
+        "Tensors joined along dimension {dim} differ in another one: {a} against {b}.",
+        "Check `dim=`. In a U-Net, pad the input to a size that every stage can halve.",
+        SHAPES,
+    ),
+    Known(
+        "optimizer-state-shape",
+        _BROADCAST,
+        "The optimizer's state has size {a} where a parameter has {b}, or the reverse. It was "
+        "saved for another model, or the model was pruned since. Some parameters may have moved.",
+        "Build a new optimizer, or carry the state over with `tc.optim.rebind`.",
+        ("01", "5. Five beliefs put to the test"),
+        when=r"optim[/\\]\w+\.py|optim\w*\.step\(",
+    ),
+    Known(
+        "broadcast-shapes",
+        _BROADCAST,
+        "An element-wise operation met the sizes {a} and {b} in dimension {dim}. Shapes are lined "
+        "up from the right, and each pair must be equal or hold a 1.",
+        "Print both shapes. Look for a missing `unsqueeze`, or a skip connection round a stride.",
+        SHAPES,
+    ),
+    Known(
+        "dimension-range",
+        r"Dimension out of range \(expected to be in range of \[-\d+, (?P<last>\d+)\], "
+        r"but got (?P<got>-?\d+)\)",
+        "The code asks for dimension {got} of a tensor whose last dimension is number {last}.",
+        "A bare `squeeze()` also removes a batch of one. Name the dimension: `squeeze(1)`.",
+        BATCH_OF_ONE,
+    ),
+    Known(
+        "batch-of-one",
+        rf"Expected more than 1 value per channel when training, got input size "
+        rf"torch\.Size\((?P<shape>{SHAPE})\)",
+        "BatchNorm in training mode got {shape}: one value for each channel has no variance.",
+        "To predict, call `model.eval()`. To train, give the DataLoader `drop_last=True`.",
+        BATCH_OF_ONE,
+    ),
+    Known(
+        "rnn-input-size",
+        r"must be equal to input_size\. Expected (?P<wanted>\d+), got (?P<got>\d+)",
+        "A recurrent layer takes {wanted} features a step, and the last dimension has {got}.",
+        "Put the features last, or set `input_size={got}`.",
+        SEQUENCES,
+    ),
+    Known(
+        "rnn-hidden-size",
+        r"Expected hidden(?:\[\d\])? size (?P<wanted>\([\d, ]{0,80}\)), "
+        r"got (?P<got>[\[(][\d, ]{0,80}[\])])",
+        "The hidden state is {got}, and must be {wanted}: layers x directions, batch, features.",
+        "Make the state from each batch's own size, or leave it out to start from zeros.",
+        SEQUENCES,
+        _about_the_hidden_state,
+    ),
+    Known(
+        "tuple-for-tensor",
+        (r"must be Tensor, not tuple", r"'tuple' object has no attribute '(?:size|dim|view)'"),
+        "A tuple arrived where a tensor should. LSTM, GRU and attention layers return tuples.",
+        "Unpack it, as in `output, _ = lstm(x)`. That cannot be done inside `nn.Sequential`.",
+        SEQUENCES,
+    ),
+    Known(
+        "loss-batch-size",
+        (
+            r"Expected input batch_size \((?P<a>\d+)\) to match target batch_size \((?P<b>\d+)\)",
+            r"size mismatch \(got input: \[(?P<a>\d+)\], target: \[(?P<b>\d+)\]\)",
+        ),
+        "The model returned {a} rows for {b} labels, so something changed the batch dimension.",
+        "Look for a `view(-1, n)` with the wrong n, or an LSTM without `batch_first=True`.",
+        SHAPES,
+    ),
+    Known(
+        "loss-target-shape",
+        rf"[Tt]arget size \(torch\.Size\((?P<target>{SHAPE})\)\) (?:that is different to the|must "
+        rf"be the same as) input size \(torch\.Size\((?P<output>{SHAPE})\)\)",
+        "The loss compares outputs of shape {output} with targets of shape {target}. Where this is "
+        "only a warning, they are broadcast, and the model learns the wrong thing.",
+        "Make the shapes equal, with `output.squeeze(1)` or `target.unsqueeze(1)`.",
+        SEQUENCES,
+    ),
+    Known(
+        "label-rank",
+        r"multi-target not supported",
+        "Cross-entropy wants one class number for each row, and the labels have more dimensions.",
+        "Use `labels.squeeze(1)` for a column, or `labels.argmax(1)` for one-hot rows.",
+        SHAPES,
+    ),
+    Known(
+        "label-range",
+        r"Target (?P<label>-?\d+) is out of bounds",
+        "A label is {label}, but labels must run from 0 to one less than the model's outputs.",
+        "Print `labels.min()` and `labels.max()`. Subtract 1 from labels that count from 1.",
+        GPU,
+        _about_the_label,
+    ),
+    Known(
+        "embedding-range",
+        r"index out of range in self",
+        "An embedding was asked for a row that it does not have.",
+        "Compare `ids.min()` and `ids.max()` with `num_embeddings`. Check for tokens added later, "
+        "and for sequences longer than the position table.",
+        GPU,
+    ),
+    Known(
+        "index-range",
+        r"index (?P<index>-?\d+) is out of bounds for dimension (?P<dim>\d+) with size "
+        r"(?P<size>\d+)",
+        "The index {index} was used on dimension {dim}, which has {size} entries.",
+        "Check that it is the dimension that you meant, and remember the short last batch.",
+        SHAPES,
+    ),
+)

@@ -1,0 +1,149 @@
+import inspect
+import io
+import json
+import re
+import runpy
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import torchclinic as tc
+from torchclinic.cli import main
+from torchclinic.errors.explaining import CATALOGUE
+
+HERE = Path(__file__).parent
+PROVOKED = runpy.run_path(str(HERE / "provoked.py"))["PROVOKED"]
+# A CPU cannot raise these.
+QUOTED = {
+    "RuntimeError: CUDA error: device-side assert triggered": "device-side-assert",
+    "cuDNN error: CUDNN_STATUS_NOT_INITIALIZED": "cuda-library-start",
+    "CUDA error: an illegal memory access was encountered": "cuda-kernel-failed",
+    "CUDA error: no kernel image is available for execution on the device": "cuda-wrong-build",
+    "DataLoader worker (pid 41) is killed by signal: Bus error.": "worker-died",
+    "DataLoader worker (pid(s) 41, 42) exited unexpectedly": "worker-died",
+    "Found no NVIDIA driver on your system.": "no-cuda",
+    "Attempting to deserialize object on CUDA device 1 but": "saved-on-cuda",
+    "Input type (torch.FloatTensor) and weight type (torch.cuda.FloatTensor) should be the same": (
+        "device-mismatch"
+    ),
+    "Input type (torch.cuda.HalfTensor) and weight type (torch.cuda.FloatTensor) should be": (
+        "dtype-mismatch"
+    ),
+    "Expected all tensors to be on the same device, but found at least two devices, cuda:0 and "
+    "cpu!": "device-mismatch",
+}
+
+
+def codes(subject):
+    return [finding.code for finding in tc.errors.explain(subject).findings]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("code", "call", "words"), PROVOKED)
+def test_a_real_error_as_exception_traceback_and_bare_message(code, call, words):
+    if code == "old-profiler-argument" and "use_cuda" in str(
+        inspect.signature(torch.profiler.profile)
+    ):
+        pytest.skip("this torch still takes use_cuda")
+    with pytest.raises(Exception) as raised:
+        call()
+    (finding,) = tc.errors.explain(raised.value).findings
+    assert finding.code == code, raised.value
+    assert words in finding.message + finding.fix
+    assert codes("".join(traceback.format_exception(raised.value)))[-1] == code
+    if code != "optimizer-state-shape":  # only the traceback tells it from any other mismatch
+        assert codes(str(raised.value)) == [code]
+
+
+@pytest.mark.parametrize("text", QUOTED)
+def test_a_quoted_error(text):
+    assert codes(text) == [QUOTED[text]]
+
+
+def test_every_entry_is_tested_and_points_at_a_real_heading():
+    assert {entry.code for entry in CATALOGUE} == {row[0] for row in PROVOKED} | {*QUOTED.values()}
+    for chapter, heading in {entry.section for entry in CATALOGUE}:
+        (path,) = (HERE.parents[1] / "notebooks").glob(f"{chapter}*.ipynb")
+        assert re.search(rf'# {re.escape(heading)}(\\n|")', path.read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize(
+    ("asked", "free", "live", "unused", "words"),
+    [
+        ("20.00 MiB", "3.06 MiB", "14.51 GiB", "98.00 MiB", "14.5 GiB"),
+        ("2.00 GiB", "1.00 GiB", "8.50 GiB", "5.00 GiB", "fragmentation"),
+        ("9.00 GiB", "1.00 GiB", "11.50 GiB", "2.00 GiB", "11.5 GiB"),
+        ("20.00 MiB", "0 bytes", "1.00 GiB", "20.00 MiB", "another process"),
+        ("37.25 GiB", "9.00 GiB", "1.00 GiB", "4.00 GiB", "larger than the whole card"),
+    ],
+)
+def test_out_of_memory_is_read_from_its_numbers(asked, free, live, unused, words):
+    report = tc.errors.explain(
+        f"CUDA out of memory. Tried to allocate {asked}. GPU 0 has a total capacity of 14.75 GiB "
+        f"of which {free} is free. Of the allocated memory {live} is allocated by PyTorch, and\n"
+        f"{unused} is reserved by PyTorch but unallocated. Try this to avoid fragmentation."
+    )
+    assert words in report.findings[0].message
+    assert ("fragmentation" in str(report)) == (words == "fragmentation")
+
+
+def test_the_older_wording_of_out_of_memory():
+    text = (
+        "CUDA out of memory. Tried to allocate 1.00 GiB (GPU 0; 8.00 GiB total capacity; 4.00 GiB "
+        "already allocated; 0 bytes free; 7.00 GiB reserved in total by PyTorch)"
+    )
+    assert "3.0 GiB is reserved but unused" in tc.errors.explain(text).findings[0].message
+
+
+def test_a_log_gives_each_error_once_and_admits_what_it_does_not_know():
+    log = (
+        "epoch 1 error: 0.3\r\nx.py:1: UserWarning: harmless\n    except KeyError: pass\n"
+        "Loss.cu:250: Assertion `t >= 0 && t < n_classes` failed.\n"
+        + "[rank0]: \x1b[31mRuntimeError\x1b[0m: CUDA error: device-side assert triggered\n"
+        + "12:00 ERROR IndexError: Target 7 is\n out of bounds.\n" * 3
+        + "RuntimeError: Sizes of tensors must match except in dimension 1. Expected size 2 but "
+        + "got size 3\nKeyError: '<b>'\n"
+    )
+    report = tc.errors.explain(log)
+    assert codes(log) == ["device-side-assert", "label-range", "cat-sizes", "unknown-error"]
+    assert "class label" in report.findings[0].message and "<b>" not in report._repr_html_()
+
+
+def test_a_cause_is_followed_and_an_unknown_error_is_not_guessed_at():
+    error = ValueError("of my own")
+    assert codes(error) == ["unknown-error"]
+    error.__cause__ = IndexError("Target 3 is out of bounds.")
+    assert codes(error) == ["label-range"]
+
+
+@pytest.mark.parametrize("nothing", [None, "", " \n", 3, ValueError])
+def test_nothing_to_explain(nothing):
+    with pytest.raises(tc.ClinicError, match="Pass an exception"):
+        tc.errors.explain(nothing)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.lists(st.integers(0, 99), min_size=4, max_size=4), st.text())
+def test_any_numbers_and_any_surrounding_text(sizes, noise):
+    text = "mat1 and mat2 shapes cannot be multiplied ({}x{} and {}x{})".format(*sizes)
+    assert "matmul-shapes" in codes(f"{noise}\nRuntimeError: {text} {noise}")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "latin-1"])
+def test_the_command_reads_a_file_or_standard_input(encoding, capsys, monkeypatch):
+    data = "é\nIndexError: Target 3 is out of bounds.".encode(encoding)
+    Path("log").write_bytes(data)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
+    for arguments in (["log"], []):
+        assert main(["explain", *arguments, "--json"]) == 0
+        assert json.loads(capsys.readouterr().out)["findings"][0]["code"] == "label-range"
+
+
+def test_the_command_tells_an_unknown_error_from_a_missing_file(capsys):
+    Path("log").write_text("KeyError: 1")
+    assert main(["explain", "log"]) == 1
+    assert main(["explain", "absent"]) == 2 and "Cannot read absent" in capsys.readouterr().err
