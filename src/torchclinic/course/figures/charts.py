@@ -10,6 +10,7 @@ from torchclinic._figures import (
     COLOURS,
     DASHES,
     GREY,
+    INK,
     MARKERS,
     RED,
     WIDTH,
@@ -98,3 +99,16 @@ def gallery(data: Images) -> tuple[Figure, str]:
                 names[label], loc="center", fontsize=8, fontweight="normal", parse_math=False
             )
     return figure, f"One training image of each class: {', '.join(names)}."
+
+
+@picture
+def sweep(rates: Sequence[float], losses: Mapping[str, Sequence[float]]) -> tuple[Figure, str]:
+    figure = Figure()
+    axes = figure.subplots()
+    for index, (name, values) in enumerate(losses.items()):
+        axes.semilogx(rates, values, label=name, linestyle=DASHES[index], marker=MARKERS[index])
+    lowest, rate = min(pair for row in losses.values() for pair in zip(row, rates, strict=True))
+    axes.plot(rate, lowest, "o", markersize=13, fillstyle="none", color=INK, label="best")
+    axes.set(title="Each line is one fit", xlabel="learning rate", ylabel="best validation loss")
+    axes.legend()
+    return figure, "Validation loss against learning rate. Each line is one ensemble."

@@ -1,0 +1,106 @@
+"""The other ways to train chapter 06's ensemble. All shuffle, and use every row."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, grad_and_value, stack_module_state, vmap
+from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.utils.data import DataLoader, TensorDataset
+
+BATCH, LR = 32, 0.2
+Trainer = Callable[[int], None]  # trains for that many epochs
+
+
+def loop(
+    members: list[nn.Module],
+    x: Tensor,
+    y: Tensor,
+    epochs: int,
+    *,
+    loss: Callable,
+    lr: float,
+    optimizer: str = "sgd",
+) -> None:
+    for member in members:
+        updater = (torch.optim.SGD if optimizer == "sgd" else torch.optim.Adam)(
+            member.parameters(), lr
+        )
+        for _ in range(epochs):
+            for rows in torch.randperm(len(x), device=x.device).split(BATCH):
+                updater.zero_grad()
+                loss(member(x[rows]), y[rows]).backward()
+                updater.step()
+
+
+def _vmap_step(members: list[nn.Module]) -> tuple[Callable, dict[str, Tensor]]:
+    skeleton = copy.deepcopy(members[0]).to("meta")
+
+    def loss_of(parameters: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
+        return binary_cross_entropy_with_logits(functional_call(skeleton, parameters, (x,)), y)
+
+    def step(parameters: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
+        gradients, losses = vmap(grad_and_value(loss_of), (0, None, None))(parameters, x, y)
+        for name, parameter in parameters.items():
+            parameter.sub_(gradients[name], alpha=LR)
+        return losses
+
+    return step, {name: p.detach() for name, p in stack_module_state(members)[0].items()}
+
+
+def textbook(members: list[nn.Module], x: Tensor, y: Tensor) -> Trainer:
+    step, parameters = _vmap_step(members)
+    loader = DataLoader(TensorDataset(x, y), BATCH, shuffle=True)
+
+    def run(epochs: int) -> None:
+        for _ in range(epochs):
+            for batch in loader:
+                step(parameters, *batch)
+
+    return run
+
+
+def compiled(members: list[nn.Module], x: Tensor, y: Tensor) -> Trainer:
+    torch.compiler.reset()
+    step, parameters = _vmap_step(members)
+    step = torch.compile(step, dynamic=False)
+
+    def run(epochs: int) -> None:
+        for _ in range(epochs):
+            for rows in torch.randperm(len(x), device=x.device).split(BATCH):
+                step(parameters, x[rows], y[rows])
+
+    return run
+
+
+def with_jax(members: list[nn.Module], x: Tensor, y: Tensor) -> Trainer:
+    import jax
+    import jax.numpy as jnp
+
+    device = jax.devices("gpu" if x.is_cuda else "cpu")[0]
+    tensors = [x, y, *stack_module_state(members)[0].values()]
+    inputs, targets, *weights = (jax.device_put(t.detach().cpu().numpy(), device) for t in tensors)
+    whole = len(x) // BATCH * BATCH
+
+    def loss_of(own: list, rows: jax.Array) -> jax.Array:
+        logits = jax.nn.relu(inputs[rows] @ own[0].T + own[1]) @ own[2].T + own[3]
+        return jnp.mean(jax.nn.softplus(logits) - logits * targets[rows])
+
+    def step(stacked: list, rows: jax.Array) -> tuple[list, jax.Array]:
+        losses, gradients = jax.vmap(jax.value_and_grad(loss_of), (0, None))(stacked, rows)
+        return [w - LR * g for w, g in zip(stacked, gradients, strict=True)], losses
+
+    @jax.jit
+    def epoch(stacked: list, number: int) -> tuple[list, jax.Array]:
+        order = jax.random.permutation(jax.random.key(number), len(x))
+        stacked, losses = jax.lax.scan(step, stacked, order[:whole].reshape(-1, BATCH))
+        return step(stacked, order[whole:])[0], losses
+
+    def run(epochs: int) -> None:
+        stacked = weights
+        for number in range(epochs):
+            stacked, _ = epoch(stacked, number)
+        jax.block_until_ready(stacked)
+
+    return run
