@@ -8,7 +8,7 @@ import site
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,11 @@ from torchclinic.report import ClinicError
 
 _MULTI_MACHINE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # despite its name, it applies on Linux too
 _LOCAL_SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", _MULTI_MACHINE: "0"}
+_TUNE_SETTINGS = {
+    # How often Tune notes what its trials have done. A killed driver loses at most this much.
+    "TUNE_GLOBAL_CHECKPOINT_S": "2",
+    "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",
+}
 
 
 @contextmanager
@@ -33,11 +38,10 @@ def cluster(
     nothing else, and ends its processes afterwards. `num_cpus` and `num_gpus` default to all.
     With an address it joins that cluster, and leaves it running.
 
-    What trials print is hidden, along with Ray's own chatter, unless `logs` is true. Their errors
-    are always reported.
+    A search shows one line of progress. Ray's own log, and what trials print, are hidden unless
+    `logs` is true. Trials' errors are always reported.
     """
-    if importlib.util.find_spec("ray") is None:
-        raise ClinicError('Ray is not installed. Install it with `pip install "ray[tune]"`.')
+    require_ray()
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         raise ClinicError(
             "Ray is already running in this process. Leave the earlier `cluster()` block, or "
@@ -47,19 +51,41 @@ def cluster(
         if count is not None and (not isinstance(count, int) or count < 0):
             raise ClinicError(f"{name} is {count!r}. Give a whole number, or None for all.")
 
-    address = address or os.environ.get("RAY_ADDRESS") or "local"
-    if address != "local" and (num_cpus, num_gpus) != (None, None):
+    if address not in (None, "local") and (num_cpus, num_gpus) != (None, None):
         raise ClinicError(
             f"The cluster at {address} has its own resources. Leave out num_cpus and num_gpus, "
             'or start a cluster here with address="local".'
         )
+    address = address or os.environ.get("RAY_ADDRESS") or "local"
     options: dict[str, Any] = {"log_to_driver": logs, "logging_level": "info" if logs else "error"}
     if address == "local":
         connection = _local({**options, "num_cpus": num_cpus, "num_gpus": num_gpus})
     else:
         connection = _joined(address, options)
-    with connection:
+    settings = {name: os.environ.get(name, value) for name, value in _TUNE_SETTINGS.items()}
+    with environment(settings), _reusable_parameters(), connection:
+        from torchclinic.tuning.progress import compact_progress
+
+        with nullcontext() if logs else compact_progress():
+            yield
+
+
+def require_ray() -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise ClinicError('Ray is not installed. Install it with `pip install "ray[tune]"`.')
+
+
+@contextmanager
+def _reusable_parameters() -> Iterator[None]:
+    """Ray moves what `tune.with_parameters` was given into the first cluster, and forgets it."""
+    hooks = getattr(sys.modules.get("ray._private.worker"), "_post_init_hooks", ())
+    stores = [getattr(hook, "__self__", None) for hook in hooks]
+    waiting = [(s, dict(s.to_flush)) for s in stores if type(s).__name__ == "_ParameterRegistry"]  # type: ignore[union-attr]
+    try:
         yield
+    finally:
+        for store, values in waiting:
+            vars(store)["to_flush"].update(values)
 
 
 @contextmanager
@@ -93,6 +119,7 @@ def _local(options: dict[str, Any]) -> Iterator[None]:
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         home_variable = "USERPROFILE" if sys.platform == "win32" else "HOME"
         for_trials = {home_variable: str(Path.home())}
+        for_trials["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         # Packages installed with `pip install --user` are found through the home folder.
         for_ray = {home_variable: str(home), "PYTHONUSERBASE": site.getuserbase()}
         if not (os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")):

@@ -1,0 +1,124 @@
+"""What a cluster's machines have, and what they can see."""
+
+import importlib.util
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchclinic._environment import environment
+from torchclinic._text import listed
+from torchclinic.report import ClinicError, Finding
+
+_SECONDS_TO_ANSWER = 120
+
+
+def capacities() -> list[dict[str, float]]:
+    """Each live node's resources, or this machine's if Ray is not running."""
+    import psutil
+    import ray
+
+    if ray.is_initialized():
+        return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    cpus = importlib.import_module("ray._private.utils").get_num_cpus
+    with environment({"RAY_DISABLE_DOCKER_CPU_WARNING": "1"}):
+        memory = psutil.virtual_memory().total
+        return [{"CPU": cpus(), "GPU": torch.cuda.device_count(), "memory": memory}]
+
+
+def bundles(trainable: Any, resources: Any) -> list[dict[str, float]] | None:
+    """What one trial asks for, as parts that must each fit on one node. None if it varies."""
+    if resources is None:
+        resources = getattr(trainable, "_resources", None)  # left there by `tune.with_resources`
+    if resources is None and isinstance(trainable, type):
+        try:
+            resources = trainable.default_resource_request({})  # type: ignore[attr-defined]
+        except (AttributeError, KeyError):
+            return None
+    if hasattr(resources, "bundles"):
+        return list(resources.bundles)
+    if callable(resources):
+        return None
+    wanted = {"CPU": 1} if resources is None else resources
+    if isinstance(wanted, dict):
+        wanted = {**wanted, **wanted.get("custom_resources", {})}
+        wanted.pop("custom_resources", None)
+    if not isinstance(wanted, dict) or not all(
+        isinstance(amount, int | float) and amount >= 0 for amount in wanted.values()
+    ):
+        raise ClinicError(
+            f'resources is {resources!r}. Give amounts, as in {{"cpu": 1, "gpu": 0.5}}.'
+        )
+    return [{(key.upper() if key in ("cpu", "gpu") else key): n for key, n in wanted.items()}]
+
+
+def check_resources(wanted: list[dict[str, float]]) -> Iterator[Finding]:
+    nodes = capacities()
+    together = {key: sum(part.get(key, 0) for part in wanted) for part in wanted for key in part}
+    everything = {key: sum(node.get(key, 0) for node in nodes) for key in together}
+    for part, offers in [*((part, nodes) for part in wanted), (together, [everything])]:
+        if not any(all(offer.get(key, 0) >= n for key, n in part.items()) for offer in offers):
+            asked = {key: n for key, n in part.items() if n}
+            have = sorted({_amounts({key: offer.get(key, 0) for key in asked}) for offer in offers})
+            yield Finding(
+                "resources-unavailable",
+                "error",
+                f"A trial asks for {_amounts(asked)}, and no node has that much ({listed(have)}). "
+                "Ray would wait for ever, unless an autoscaler can add such a node.",
+                "Ask for less in `tune.with_resources`, or use a larger machine.",
+                tuple(asked),
+            )
+            break
+    if not together.get("GPU") and any(node.get("GPU") for node in nodes):
+        yield Finding(
+            "gpu-not-requested",
+            "warning",
+            "There is a GPU, but trials do not ask for one, so Ray will hide it from them.",
+            'Wrap the trainable: `tune.with_resources(trainable, {"cpu": 1, "gpu": 0.5})`.',
+        )
+
+
+def _amounts(resources: dict[str, float]) -> str:
+    return " and ".join(f"{amount:g} {key}" for key, amount in resources.items())
+
+
+def check_each_node(modules: list[str], storage: Path | None) -> Iterator[Finding]:
+    """Ask a worker on every node whether it can import these modules, and see this folder."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    def look(marker: str) -> tuple[list[str], bool]:
+        missing = [name for name in modules if importlib.util.find_spec(name) is None]
+        return missing, not marker or os.path.exists(marker)
+
+    task = ray.remote(num_cpus=0)(look)
+    places = [NodeAffinitySchedulingStrategy(n["NodeID"], False) for n in ray.nodes() if n["Alive"]]
+    with tempfile.NamedTemporaryFile(dir=storage) if storage else nullcontext() as marker:
+        name = marker.name if marker else ""
+        asked = [task.options(scheduling_strategy=place).remote(name) for place in places]
+        try:
+            answers = ray.get(asked, timeout=_SECONDS_TO_ANSWER)
+        except ray.exceptions.RayError as error:
+            message = f"A node did not run a small test task ({type(error).__name__})."
+            yield Finding("node-silent", "error", message, "Look at `ray status`, and its log.")
+            return
+    if missing := sorted({name for names, _ in answers for name in names}):
+        yield Finding(
+            "module-not-found",
+            "error",
+            "A worker cannot import a module that the trainable needs. Workers do not see later "
+            "changes to `sys.path`, nor the files of another machine.",
+            "Install it on every node. On one machine, edit `sys.path` before `cluster()` starts.",
+            tuple(missing),
+        )
+    if not all(sees for _, sees in answers):
+        yield Finding(
+            "storage-not-shared",
+            "error",
+            f"Not every node can see {storage}, so trials there would fail at a checkpoint.",
+            "Give `storage_path` a folder that all nodes mount, or a bucket such as s3://...",
+        )

@@ -1,0 +1,139 @@
+"""None of these starts Ray."""
+
+import sys
+import threading
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import ray
+import torch
+from ray import tune
+
+import torchclinic as tc
+
+
+def found(trainable=lambda config: None, **options):
+    with mock.patch.object(ray, "init", side_effect=AssertionError("it must not start Ray")):
+        findings = tc.tuning.preflight(trainable, **options).findings
+    return [(f.code, f.severity, *f.names) for f in findings]
+
+
+@pytest.fixture(autouse=True)
+def _no_card(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+
+
+def test_a_sound_search(tmp_path):
+    Path("model.pt").touch()
+    Path("data").mkdir()
+
+    def trial(config, folder):
+        return config["data"], Path(folder, "model.pt"), folder / "model.pt", np.ones(3)
+
+    space = {"lr": tune.loguniform(0.1, 1), "inner": {"n": tune.grid_search([1, 2])}}
+    assert found(trial, param_space=space, storage_path=tmp_path / "new" / "folder") == []
+
+
+@pytest.mark.parametrize("resources", [{"cpu": 9999}, {"GPU": 0.5}, {"custom_resources": {"x": 1}}])
+def test_too_many_resources(resources):
+    assert found(resources=resources)[0][:2] == ("resources-unavailable", "error")
+
+
+def test_resources_are_read_from_the_trainable():
+    class Trial(tune.Trainable):
+        pass
+
+    many = tune.PlacementGroupFactory([{"CPU": 1}] * 9999)
+    for trainable, resources in ((lambda c: 0, {"cpu": 9999}), (Trial, many)):
+        assert found(tune.with_resources(trainable, resources))[0][0] == "resources-unavailable"
+    assert found(resources=lambda config: {}) == [("resources-vary", "info")]
+
+
+def test_a_gpu_that_nobody_asks_for(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert found() == [("gpu-not-requested", "warning")]
+    assert found(resources={"gpu": 0.25}) == []
+
+
+def test_a_captured_array_is_named_however_it_is_reached():
+    table = np.zeros(110 * 10**6, dtype=np.uint8)
+
+    def helper():
+        return table
+
+    class Trial(tune.Trainable):
+        def step(self):
+            return table
+
+    in_main = {"__name__": "__main__", "table": torch.from_numpy(table)}
+    exec("def trial(config): return [table for _ in config]", in_main)
+    for trainable in (
+        lambda config: helper(),
+        partial(lambda config, table: 0, table=table),
+        lambda config, table=table: 0,
+        tune.with_parameters(lambda config, n: table, n=1),
+        in_main["trial"],
+        Trial,
+    ):
+        assert found(trainable) == [("large-capture", "error", "table")]
+    assert found(tune.with_parameters(lambda config, data: 0, data=table)) == []
+    first, second = [part := table[: 6 * 10**7]], [part]
+    assert found(lambda config: (first, second))[0][1] == "warning"
+    assert found(param_space={"x": table[: 2 * 10**7]})[0][1] == "warning"
+
+
+def test_what_cannot_be_pickled():
+    lock = threading.Lock()
+    assert found(lambda config: lock) == [("cannot-pickle", "error", "lock")]
+
+
+def test_relative_paths():
+    Path("data").mkdir()
+    (path := Path("data/rows.csv")).touch()
+    wanted = [("relative-path", "error", "data/rows.csv")]
+    assert found(lambda config: np.loadtxt("data/rows.csv")) == wanted
+    assert found(lambda config: np.loadtxt(fname="data/rows.csv")) == wanted
+    assert found(lambda config: path) == wanted
+    assert found(tune.with_parameters(lambda config, file: 0, file=path)) == wanted
+    root = Path.cwd()
+    assert found(lambda config: Path(root, "data/rows.csv")) == []
+    assert found(param_space={"file": tune.choice([str(path)])}) == wanted
+    assert found(lambda config: Path("data")) == [("relative-path", "warning", "data")]
+    assert found(storage_path="runs") == [("relative-storage", "error", "runs")]
+    assert found(storage_path=path.resolve() / "runs")[0][0] == "storage-unwritable"
+
+
+def test_a_module_from_a_path_edit(monkeypatch):
+    Path("lib").mkdir()
+    Path("lib/my_layers.py").touch()
+    monkeypatch.setattr(sys, "path", [str(Path("lib").resolve()), *sys.path])
+
+    def trial(config):
+        import my_layers
+
+        return my_layers
+
+    assert found(trial) == [("module-not-installed", "warning", "my_layers")]
+
+
+def test_spaces_that_a_searcher_would_change():
+    from ray.tune.search.bohb import TuneBOHB
+    from ray.tune.search.optuna import OptunaSearch
+
+    space = {"model": {"width": tune.quniform(8, 64, 8)}}
+    for searcher in (None, TuneBOHB()):
+        assert found(param_space=space, search_alg=searcher) == [
+            ("step-dropped", "warning", "model/width")
+        ]
+    assert found(param_space=space, search_alg=OptunaSearch()) == []
+    assert found(param_space={"n": tune.grid_search([1])}, search_alg=TuneBOHB())[0][1] == "error"
+
+
+@pytest.mark.parametrize("options", [{"trainable": 3}, {"param_space": [1]}, {"resources": 2}])
+def test_bad_arguments(options):
+    with pytest.raises(tc.ClinicError):
+        found(**options)
