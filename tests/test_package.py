@@ -25,9 +25,12 @@ def test_the_package_and_its_topics_import_nothing_heavier_than_torch():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
-def test_only_the_course_imports_the_course():
+def test_no_topic_imports_the_course():
     for path in ROOT.rglob("*.py"):
-        if "course" in path.relative_to(ROOT).parts or path == ROOT / "__init__.py":
+        if "course" in path.relative_to(ROOT).parts or path in (
+            ROOT / "__init__.py",
+            ROOT / "cli.py",
+        ):
             continue
         nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         imports = [ast.unparse(n) for n in nodes if isinstance(n, ast.Import | ast.ImportFrom)]

@@ -6,7 +6,18 @@ from typing import TYPE_CHECKING, Any
 from torchclinic.report import ClinicError, Finding, Report
 
 if TYPE_CHECKING:
-    from torchclinic import checkpoints, course, memory, optim, profiling, pruning, tuning
+    from torchclinic import (
+        checkpoints,
+        course,
+        ensemble,
+        errors,
+        memory,
+        optim,
+        profiling,
+        pruning,
+        tuning,
+    )
+    from torchclinic._checkup import checkup
     from torchclinic.plan import Plan
 
 __version__ = "0.1.0"
@@ -16,7 +27,10 @@ __all__ = [
     "Plan",
     "Report",
     "checkpoints",
+    "checkup",
     "course",
+    "ensemble",
+    "errors",
     "memory",
     "optim",
     "profiling",
@@ -29,9 +43,20 @@ def __getattr__(name: str) -> Any:
     # Topics load on first use, so that nobody waits for a library they do not need.
     if name == "Plan":
         return importlib.import_module(f"{__name__}.plan").Plan
+    if name == "checkup":
+        return importlib.import_module(f"{__name__}._checkup").checkup
     if name in __all__:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext torchclinic` explains each known error under its traceback."""
+    importlib.import_module(f"{__name__}.errors.extension").load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    importlib.import_module(f"{__name__}.errors.extension").unload(shell)
 
 
 def __dir__() -> list[str]:

@@ -10,29 +10,57 @@ from torchclinic import __version__
 from torchclinic._text import printable
 from torchclinic.report import ClinicError, Finding, Report
 
-DIFFERENT, REFUSED = 1, 2
+UNSATISFIED, REFUSED = 1, 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    parser = _parser()
+    options, unknown = parser.parse_known_args(arguments)
+    options.for_jupyter = unknown
+    if unknown and options.run is not _lab:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
-        report: Report = options.run(options)
+        report: Report | str = options.run(options)
     except ClinicError as error:
         if options.json:
             print(json.dumps({"ok": False, "error": str(error)}))
         print(f"torchclinic: {printable(str(error))}", file=sys.stderr)
         return REFUSED
-    text = json.dumps(report.to_dict(), indent=2) if options.json else str(report)
+    text = str(report)
+    if options.json and isinstance(report, Report):
+        text = json.dumps(report.to_dict(), indent=2)
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
-    differs = options.run is _diff and report.findings[0].code != "same"
-    return DIFFERENT if differs else 0
+    return 0 if options.satisfied(report) else UNSATISFIED
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="torchclinic", description="Diagnostics for PyTorch.")
     parser.add_argument("--version", action="version", version=__version__)
-    topics = parser.add_subparsers(required=True, metavar="TOPIC")
+    parser.set_defaults(satisfied=lambda report: True, json=False)
+    topics = parser.add_subparsers(required=True, metavar="COMMAND")
+    init = topics.add_parser("init", help="write a fresh copy of the workbook")
+    init.add_argument("folder", metavar="DIR", help="files that are there already are kept")
+    init.add_argument("--source", metavar="URL", help="the git URL that Colab installs from")
+    init.add_argument("--outputs", action="store_true", help="keep the cells' saved outputs")
+    init.set_defaults(run=_init)
+
+    lab = topics.add_parser(
+        "lab",
+        help="open the workbook in JupyterLab",
+        epilog="Other options, such as --port=8889, go to JupyterLab.",
+    )
+    lab.add_argument("folder", nargs="?", metavar="DIR", help="default: here, or ./torch-clinic")
+    lab.set_defaults(run=_lab)
+
+    doctor = topics.add_parser("doctor", help="check this machine before a class")
+    doctor.add_argument("--no-ray", action="store_true", help="do not try to start Ray")
+    doctor.set_defaults(run=_doctor, satisfied=lambda report: report.ok)
+
+    answers = topics.add_parser("answers", help="print the answer key, as Markdown")
+    answers.add_argument("chapter", nargs="?", metavar="CHAPTER", help="default: all")
+    answers.set_defaults(run=_answers)
+
     checkpoint = topics.add_parser(
         "checkpoint",
         help="look inside, compare and clean checkpoints",
@@ -50,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     diff.add_argument("second", metavar="B")
     diff.add_argument("--key-a", metavar="KEY", help="the entry of A, if it has several")
     diff.add_argument("--key-b", metavar="KEY", help="the entry of B, if it has several")
-    diff.set_defaults(run=_diff)
+    diff.set_defaults(run=_diff, satisfied=lambda report: report.findings[0].code == "same")
 
     fix = commands.add_parser("fix", help="write a clean state dict, as .pt or .safetensors")
     fix.add_argument("source", metavar="IN")
@@ -70,12 +98,44 @@ def _parser() -> argparse.ArgumentParser:
     merge.add_argument("--force", action="store_true", help="replace OUT if it exists")
     merge.set_defaults(run=_merge)
 
-    for command in (inspect, diff, fix, merge):
+    explain = topics.add_parser(
+        "explain",
+        help="explain the PyTorch errors in a log",
+        epilog="Exit status: 0 if an error was explained, 1 if none is known, 2 on any error.",
+    )
+    explain.add_argument("log", nargs="?", default="-", metavar="LOG", help="default: stdin")
+    explain.set_defaults(run=_explain, satisfied=lambda report: not report.ok)
+
+    for command in (inspect, diff, fix, merge, explain, init, doctor):
         command.add_argument("--json", action="store_true", help="print the report as JSON")
     return parser
 
 
 # Each command imports its topic itself, so that `--help` does not wait for torch.
+def _init(options: argparse.Namespace) -> Report:
+    from torchclinic.course.workbook import init
+
+    return init(options.folder, source=options.source, outputs=options.outputs)
+
+
+def _lab(options: argparse.Namespace) -> Report:
+    from torchclinic.course.commands import lab
+
+    return lab(options.folder, options.for_jupyter)
+
+
+def _doctor(options: argparse.Namespace) -> Report:
+    from torchclinic.course.commands import doctor
+
+    return doctor(with_ray=not options.no_ray)
+
+
+def _answers(options: argparse.Namespace) -> str:
+    from torchclinic.course.exercises import answer_key
+
+    return answer_key(options.chapter)
+
+
 def _inspect(options: argparse.Namespace) -> Report:
     from torchclinic.checkpoints import inspect
 
@@ -92,6 +152,19 @@ def _fix(options: argparse.Namespace) -> Report:
     from torchclinic.checkpoints.cleaning import fix
 
     return fix(options.source, options.out, key=options.key, force=options.force)
+
+
+def _explain(options: argparse.Namespace) -> Report:
+    from torchclinic.errors import explain
+
+    try:
+        data = sys.stdin.buffer.read() if options.log == "-" else Path(options.log).read_bytes()
+    except OSError as error:
+        raise ClinicError(
+            f"Cannot read {options.log} ({error.strerror}). Give a log file, or pipe the text in."
+        ) from None
+    is_wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))  # PowerShell redirects to UTF-16
+    return explain(data.decode("utf-16" if is_wide else "utf-8", "replace"))
 
 
 def _merge(options: argparse.Namespace) -> Report:

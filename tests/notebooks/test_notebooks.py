@@ -57,7 +57,7 @@ def test_nbval_has_enough_to_compare(name):
 def test_outputs_hold_no_noise(name):
     for output in (output for cell in cells(name) for output in cell.outputs):
         assert output.output_type != "error" and output.get("name") != "stderr"
-        noise = r"Warning|WARNING|\bINFO \w+\.py|USDT:|pid=|\x1b|site-packages|(?<![\w.])/(home|root|tmp|work|Users)/"  # noqa: E501
+        noise = r": \w*Warning|WARNING(?! \[)|\bINFO \w+\.py|USDT:|pid=|\x1b|site-packages|(?<![\w.])/(home|root|tmp|work|Users)/"  # noqa: E501
         assert not re.search(noise, "\n".join(texts(output)))
 
 

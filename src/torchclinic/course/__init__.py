@@ -4,7 +4,7 @@ from torchclinic.course.data import Images, Split, images, titanic
 from torchclinic.course.display import table
 from torchclinic.course.downloads import pretrained_resnet18
 from torchclinic.course.environment import check_environment
-from torchclinic.course.exercises import check, hint, solution
+from torchclinic.course.exercises import check, hint, progress, solution
 from torchclinic.course.expect import expect_error, run_failing_cell
 from torchclinic.course.models import count_parameters, small_cnn
 from torchclinic.course.training import accuracy, train
@@ -22,6 +22,7 @@ __all__ = [
     "images",
     "output_dir",
     "pretrained_resnet18",
+    "progress",
     "run_failing_cell",
     "small_cnn",
     "solution",

@@ -20,12 +20,15 @@ _MEMORY_NEEDED = 4 * 2**30
 _CHAPTERS_NEEDING = {
     "gputil": "chapters 04 and 06",
     "ipywidgets": "tidy output in chapter 05",
-    "pandas": "chapters 05 and 06",
-    "ray": "chapter 05",
+    "optuna": "chapter 08",
+    "pandas": "chapters 05, 06 and 08",
+    "ray": "chapters 05, 08 and 09",
     "safetensors": "the optional download in chapter 03",
-    "scikit-learn": "chapters 05 and 06",
+    "scikit-learn": "chapters 05, 06 and 08",
     "setuptools": "GPUtil, in chapters 04 and 06",
-    "torch-pruning": "chapters 01 and 03",
+    "torch-pruning": "chapters 01, 03 and 09",
+    "torchinfo": "chapter 07",
+    "tqdm": "progress bars in chapter 06",
 }
 
 

@@ -4,10 +4,13 @@ import ast
 import importlib
 import inspect
 import pkgutil
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from torchclinic.course.display import Table
+from torchclinic.course.exercises import record
 from torchclinic.course.exercises.grading import Exercise, Outcome, grade
 from torchclinic.report import ClinicError
 
@@ -29,6 +32,12 @@ def of_chapter(chapter: str) -> dict[str, Exercise]:
     return {f"{chapter}.{n}": exercise for n, exercise in enumerate(module.EXERCISES, start=1)}
 
 
+def _chapter(given: str | int) -> str:
+    if (chapter := str(given).zfill(2)) not in chapters():
+        raise ClinicError(f"There is no chapter {given!r}. Give one of {', '.join(chapters())}.")
+    return chapter
+
+
 def find(number: str) -> Exercise:
     chapter, _, position = str(number).partition(".")
     chapter = chapter.zfill(2)
@@ -45,7 +54,32 @@ def find(number: str) -> Exercise:
 
 def check(number: str, answer: Callable[..., Any]) -> Outcome:
     """Run `answer` on several inputs, and say whether it is right or what is probably wrong."""
-    return grade(number, find(number), answer)
+    outcome = grade(number, find(number), answer)
+    if outcome.passed:
+        record.note_pass(str(number).zfill(4))
+    return outcome
+
+
+def progress(chapter: str | int | None = None) -> Table:
+    """What has ever passed in this folder: one chapter's exercises, or a count for each."""
+    if chapter is not None:
+        rows = [
+            [f"{number} {exercise.title}", "passed" if record.has_passed(number) else "not yet"]
+            for number, exercise in of_chapter(_chapter(chapter)).items()
+        ]
+        return Table(["exercise", "status"], rows)
+    marks = {each: list(map(record.has_passed, of_chapter(each))) for each in chapters()}
+    return Table(["chapter", "passed"], [[c, f"{sum(m)} of {len(m)}"] for c, m in marks.items()])
+
+
+def answer_key(chapter: str | int | None = None) -> str:
+    """Every hint, solution and explanation, as Markdown."""
+    parts = ["# Answer key"]
+    for each in chapters() if chapter is None else [_chapter(chapter)]:
+        for number, exercise in of_chapter(each).items():
+            hints = "\n".join(f"{n}. {text}" for n, text in enumerate(exercise.hints, start=1))
+            parts += [f"## {number} {exercise.title}", _worked(exercise), "Hints:", hints]
+    return "\n\n".join(parts)
 
 
 def hint(number: str, level: int | None = None) -> "Markdown":
@@ -63,8 +97,12 @@ def hint(number: str, level: int | None = None) -> "Markdown":
 def solution(number: str) -> "Markdown":
     """One right answer, and why it works."""
     exercise = find(number)
+    return _markdown(f"**{exercise.title}**\n\n{_worked(exercise)}")
+
+
+def _worked(exercise: Exercise) -> str:
     code = _without_annotations(inspect.getsource(exercise.solution))
-    return _markdown(f"**{exercise.title}**\n\n```python\n{code}```\n\n{exercise.explanation}")
+    return f"```python\n{code}```\n\n{exercise.explanation}"
 
 
 def _without_annotations(source: str) -> str:
@@ -75,7 +113,7 @@ def _without_annotations(source: str) -> str:
         names = ", ".join(argument.arg for argument in function.args.args)
         header = f"{' ' * function.col_offset}def {function.name}({names}):\n"
         lines[function.lineno - 1 : function.body[0].lineno - 1] = [header]
-    return "".join(lines)
+    return re.sub(r"  # type: ignore\S*", "", "".join(lines))
 
 
 def _markdown(text: str) -> "Markdown":

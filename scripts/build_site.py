@@ -1,0 +1,137 @@
+"""Build the web edition, offline, from the notebooks' saved outputs and the manual.
+
+python scripts/build_site.py [FOLDER]    # build/site by default
+"""
+
+import inspect
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import nbformat
+from myst_parser.mdit_to_docutils.base import default_slugify
+from sphinx.cmd.build import build_main
+
+import torchclinic as tc
+from torchclinic.course import exercises
+
+ROOT = Path(__file__).parents[1]
+CREDITS = "src/torchclinic/course/data/files/README.md"
+TOPICS = ("optim", "checkpoints", "pruning", "profiling", "memory", "errors", "ensemble", "tuning")
+CONFIGURATION = """
+project = html_title = "Torch Clinic"
+author = "The Torch Clinic authors"
+extensions = ["myst_nb", "sphinx.ext.autodoc"]
+html_theme = "sphinx_book_theme"
+html_theme_options = {"use_download_button": True, "use_fullscreen_button": False}
+html_show_copyright = False
+nb_execution_mode = "off"
+nb_merge_streams = True
+myst_heading_anchors = 3
+default_role = "code"
+autodoc_typehints = "none"
+mathjax_path = ""
+"""
+
+
+def with_site_anchors(text: str) -> str:
+    """Jupyter keeps a heading's capitals and punctuation in its anchor, and MyST does not."""
+    link = r"(\]\((?:[\w./]+\.ipynb)?#)([^)]+)\)"
+    return re.sub(link, lambda m: f"{m[1]}{default_slugify(m[2].replace('-', ' '))})", text)
+
+
+def for_the_web(path: Path) -> nbformat.NotebookNode:
+    notebook = nbformat.read(path, 4)
+    notebook.cells = [c for c in notebook.cells if "setup" not in c.metadata.get("tags", ())]
+    for cell in notebook.cells:
+        if cell.cell_type == "markdown":
+            cell.source = with_site_anchors(cell.source)
+        images = [out.get("metadata", {}).get("image/png", {}) for out in cell.get("outputs", ())]
+        if alt := " ".join(image["alt"] for image in images if "alt" in image):
+            cell.metadata["mystnb"] = {"image": {"alt": alt}}
+    return notebook
+
+
+def prose(notebook: nbformat.NotebookNode) -> str:
+    return "\n\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
+
+
+def beliefs(chapters: dict[str, nbformat.NotebookNode]) -> str:
+    lines = ["# Beliefs and verdicts\n", "| Chapter | Belief | Verdict |", "|---|---|---|"]
+    pair = r"(?ms)^### (Belief: (.*?))$.*?^\*\*Verdict: (.*?)\*\*"
+    for name, notebook in chapters.items():
+        for heading, belief, verdict in re.findall(pair, prose(notebook)):
+            link = f"[{belief}](notebooks/{name}#{default_slugify(heading)})"
+            lines.append(f"| {name[:2]} | {link} | {' '.join(verdict.split())} |")
+    return "\n".join(lines)
+
+
+def symptoms(first: nbformat.NotebookNode) -> str:
+    tables = prose(first).partition("## Find your symptom")[2].partition("Next: ")[0]
+    return "# Symptom index" + re.sub(r"\]\((\d\d_)", r"](notebooks/\1", tables)
+
+
+def reference() -> str:
+    def title(text: str, line: str) -> str:
+        return f"{text}\n{line * len(text)}\n"
+
+    parts = [title("API reference", "=")]
+    for module in (tc, *(getattr(tc, topic) for topic in TOPICS), tc.course):
+        parts.append(title(module.__name__, "-"))
+        for name in module.__all__:
+            if inspect.isclass(value := getattr(module, name)):
+                parts.append(f".. autoclass:: {module.__name__}.{name}\n   :members:\n")
+            elif callable(value):
+                parts.append(f".. autofunction:: {module.__name__}.{name}\n")
+    return "\n".join(parts)
+
+
+def contents(caption: str, *pages: str) -> str:
+    entries = "\n".join(pages)
+    return f"\n```{{toctree}}\n:hidden:\n:glob:\n:caption: {caption}\n\n{entries}\n```\n"
+
+
+def write_sources(folder: Path) -> None:
+    chapters = {p.name: for_the_web(p) for p in sorted((ROOT / "notebooks").glob("[0-9]*.ipynb"))}
+    shutil.copytree(ROOT / "docs", folder / "docs")
+    readme = (ROOT / "README.md").read_text(encoding="utf-8").replace(CREDITS, "credits.md")
+    pages = {f"notebooks/{name}": nbformat.writes(notebook) for name, notebook in chapters.items()}
+    pages |= {
+        "conf.py": CONFIGURATION,
+        "index.md": readme
+        + contents("Workbook", "notebooks/*")
+        + contents("Look it up", "symptoms", "beliefs", "reference")
+        + contents("Manual", "docs/*", "CONTRIBUTING", "credits")
+        + contents("For teachers", "docs/plans/*", "answers"),
+        "symptoms.md": symptoms(next(iter(chapters.values()))),
+        "beliefs.md": beliefs(chapters),
+        "reference.rst": reference(),
+        "answers.md": exercises.answer_key(),
+    }
+    for name, source in {"CONTRIBUTING.md": "", "LICENSE": "", "credits.md": CREDITS}.items():
+        pages[name] = (ROOT / (source or name)).read_text(encoding="utf-8")
+    pages["credits.md"] = re.sub(r"\[([^]]+)\]\((?!http)[^)]+\)", r"\1", pages["credits.md"])
+    (folder / "notebooks").mkdir()
+    for name, text in pages.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    for page in (folder / "docs").rglob("*.md"):
+        text = page.read_text(encoding="utf-8").replace(CREDITS, "credits.md")
+        page.write_text(text.replace("../README.md", "../index.md"), encoding="utf-8")
+
+
+def main(arguments: list[str]) -> int:
+    (out,) = arguments or [str(ROOT / "build" / "site")]
+    with tempfile.TemporaryDirectory() as name:
+        (sources := Path(name, "sources")).mkdir()
+        write_sources(sources)
+        # Any warning, such as a broken link, fails the build.
+        options = ["-q", "-W", "--keep-going", "-b", "html", "-d", str(Path(name, "cache"))]
+        status = build_main([*options, str(sources), out])
+    print(f"Open {Path(out, 'index.html')}" if status == 0 else "The site has the faults above.")
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

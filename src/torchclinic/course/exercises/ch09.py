@@ -1,0 +1,237 @@
+"""The bug hunt of chapter 09. A check tells only the symptom: finding the cause is the exercise."""
+
+import copy
+import tempfile
+from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from torchclinic.course.exercises.grading import Answer, Exercise, case, require
+
+
+def _net(inputs: int = 4, hidden: int = 8, classes: int = 3) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, classes))
+
+
+def fine_tune(model: Any, x: Tensor, y: Tensor) -> nn.Sequential:
+    model[-1] = nn.Linear(model[-1].in_features, int(y.max()) + 1)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for _ in range(30):
+        optimizer.zero_grad()
+        cross_entropy(model(x), y).backward()
+        optimizer.step()
+    return model
+
+
+def _check_fine_tune(answer: Answer) -> None:
+    for classes in (2, 5):
+        with case(f"{classes} new classes"):
+            x, y, model = torch.randn(20, 4), torch.arange(20) % classes, _net()
+            seen: list[Tensor] = []
+
+            def note(layer: nn.Module, _: Any, classes: int = classes, seen: Any = seen) -> None:
+                if isinstance(layer, nn.Linear) and layer.out_features == classes:
+                    seen.append(layer.weight.detach().clone())
+
+            first = next(model.parameters()).detach().clone()
+            with nn.modules.module.register_module_forward_pre_hook(note):
+                tuned = answer(model, x, y)
+            require(seen and tuned(x).shape == (20, classes), "the model has the wrong outputs.")
+            learns = not torch.equal(seen[0], seen[-1]) and not torch.equal(first, tuned[0].weight)
+            require(learns, "one of the layers ends exactly as it began.")
+
+
+def restore(model: nn.Module, path: Path) -> nn.Module:
+    state = torch.load(path, map_location="cpu")
+    nn.modules.utils.consume_prefix_in_state_dict_if_present(state, "module.")
+    model.load_state_dict(state)
+    return model.eval()
+
+
+def _nested() -> nn.Module:
+    return nn.Sequential(OrderedDict(submodule=_net()))
+
+
+def _check_restore(answer: Answer) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        path, trained, x = Path(folder, "model.pt"), _nested(), torch.randn(5, 4)
+        for description, prefix in {"one card": "", "several cards": "module."}.items():
+            with case(f"a file from a run on {description}"):
+                torch.save({prefix + key: t for key, t in trained.state_dict().items()}, path)
+                found = answer(_nested(), path)(x)
+                require(torch.equal(found, trained(x)), "the outputs are not the saved model's.")
+        torch.save({"other.weight": x}, path)
+        try:
+            answer(_nested(), path)
+        except Exception:
+            return
+        require(False, "given the file of a quite different model, you raise no error.")
+
+
+def mean_loss(model: nn.Module, batches: list[tuple[Tensor, Tensor]]) -> float:
+    model.eval()
+    with torch.no_grad():
+        total = sum(cross_entropy(model(x), y, reduction="sum").item() for x, y in batches)
+    return total / sum(len(y) for _, y in batches)
+
+
+def _check_mean_loss(answer: Answer) -> None:
+    model, recorded = nn.Sequential(_net(), nn.Dropout()), []
+    model.register_forward_hook(lambda _, __, output: recorded.append(output.requires_grad))
+    x, y = torch.randn(12, 4), torch.arange(12) % 3
+    wanted = mean_loss(copy.deepcopy(model), [(x, y)])
+    for size, symptom in ((4, "is not the mean over the rows"), (5, "depends on the batch size")):
+        with case(f"12 rows in batches of {size}"):
+            batches = list(zip(x.split(size), y.split(size), strict=True))
+            found, again = (float(answer(model.train(), batches)) for _ in range(2))
+            require(not any(recorded), "every batch takes far more memory than scoring needs.")
+            require(found == again, "the result differs from call to call.")
+            require(abs(found - wanted) < 1e-5, f"the result {symptom}.")
+
+
+def halve(first: nn.Linear, second: nn.Linear) -> nn.Sequential:
+    keep = first.weight.norm(dim=1).topk(first.out_features // 2).indices
+    small = nn.Linear(first.in_features, len(keep)), nn.Linear(len(keep), second.out_features)
+    small[0].load_state_dict({"weight": first.weight[keep], "bias": first.bias[keep]})
+    small[1].load_state_dict({"weight": second.weight[:, keep], "bias": second.bias})
+    return nn.Sequential(small[0], nn.ReLU(), small[1])
+
+
+def _check_halve(answer: Answer) -> None:
+    for hidden in (8, 20):
+        with case(f"{hidden} hidden units"):
+            layers, x = (nn.Linear(4, hidden), nn.Linear(hidden, 3)), torch.randn(6, 4)
+            wanted, found = halve(*layers), answer(*layers)
+            sizes = [sum(p.numel() for p in model.parameters()) for model in (found, wanted)]
+            require(sizes[0] <= sizes[1], "the result does more than half the arithmetic.")
+            same = torch.allclose(found(x), wanted(x), atol=1e-5)
+            require(same, "the outputs are not those of the units with the largest weights.")
+
+
+def fit_line(x: Tensor, y: Tensor) -> nn.Module:
+    model = nn.Linear(x.shape[1], 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(100):
+        optimizer.zero_grad()
+        (model(x).squeeze(1) - y).square().mean().backward()
+        optimizer.step()
+    return model
+
+
+def _check_fit_line(answer: Answer) -> None:
+    for features in (1, 3):
+        with case(f"points that lie exactly on a line, in {features + 1} dimensions"):
+            x = torch.randn(40, features)
+            y = 2 * x.sum(1) + 1
+            found = answer(x, y)(x).flatten()
+            require(found.std() > y.std() / 5, "the model predicts nearly one value for all rows.")
+            require(torch.allclose(found, y, atol=0.05), "the model does not settle on the line.")
+
+
+def step_all(losses_of: Callable[[Tensor], Tensor], stacked: Tensor, lr: float) -> Tensor:
+    stacked = stacked.detach().requires_grad_()
+    losses_of(stacked).sum().backward()
+    return stacked.detach() - lr * stacked.grad  # type: ignore[operator]
+
+
+def _check_step_all(answer: Answer) -> None:
+    for members, lr in ((1, 0.1), (4, 0.2)):
+        with case(f"a stack of {members}"):
+            stacked = torch.randn(members, 3)
+            found = answer(lambda w: w.square().sum(1), stacked.clone(), lr)
+            same = torch.allclose(found, (1 - 2 * lr) * stacked)
+            require(same, "a member does not move as it would if it were trained alone.")
+
+
+def draw_rate() -> float:
+    return 10 ** torch.empty(()).uniform_(-5, -1).item()
+
+
+def _check_draw_rate(answer: Answer) -> None:
+    rates = torch.tensor([float(answer()) for _ in range(1000)], dtype=torch.float64)
+    require(rates.min() >= 0.99e-5 and rates.max() <= 0.101, "some rates are out of the range.")
+    counts = rates.log10().histc(4, -5, -1)
+    require(counts.min() > 150, "a search of 20 trials would hardly ever try some sizes of rate.")
+
+
+def _hunt(number: int, solution: Answer, check: Any, *texts: str) -> Exercise:
+    return Exercise(f"Patient {number}", solution, check, hints=texts[:-1], explanation=texts[-1])
+
+
+EXERCISES = (
+    _hunt(
+        1,
+        fine_tune,
+        _check_fine_tune,
+        "The loss falls, so something learns. Does everything?",
+        "Which Parameter objects does the optimizer hold? See chapter 01.",
+        "Replace the last layer first, and build the optimizer afterwards.",
+        "The optimizer was built before the new layer existed, so that layer kept its random "
+        "weights while the rest bent to fit it. `tc.checkup` reports `replaced-parameters`.",
+    ),
+    _hunt(
+        2,
+        restore,
+        _check_restore,
+        "`load_state_dict` returns something. Print it.",
+        "Compare the file's keys with the model's. See chapter 02.",
+        "Remove the prefix `module.` where it is present, and drop `strict=False`.",
+        "No key matched, and `strict=False` turned that error into silence. Mend the keys, and "
+        "keep the strict load so that the next mismatch is heard.",
+    ),
+    _hunt(
+        3,
+        mean_loss,
+        _check_mean_loss,
+        "There are three faults. Call it twice, and then with another batch size.",
+        "Think of graphs (chapter 04), of modes, and of a short last batch.",
+        'Use `model.eval()`, `torch.no_grad()`, and `reduction="sum"` divided by all the rows.',
+        "The running total kept every batch's graph, Dropout was still on, and a mean of means "
+        "gives the rows of a short batch too much weight.",
+    ),
+    _hunt(
+        4,
+        halve,
+        _check_halve,
+        "Print the shapes of the weights before and after.",
+        "A zero is multiplied like any other number. See chapter 03.",
+        "Build two smaller layers. Copy rows of the first weight, and columns of the second.",
+        "Masks leave the shapes alone, and the shapes decide the time. A hidden unit is a row of "
+        "one weight, an entry of its bias, and a column of the next weight: all three must go.",
+    ),
+    _hunt(
+        5,
+        fit_line,
+        _check_fit_line,
+        "There are two faults, and one hides the other. Start with the shape of the differences.",
+        "[40, 1] minus [40] is [40, 40] (chapter 07). And what does `backward()` do to `.grad`?",
+        "Use `model(x).squeeze(1)`, and call `optimizer.zero_grad()` in every step.",
+        "Broadcasting compared every prediction with every target, and a hand-written loss gives "
+        "no warning of it. Uncleared gradients then kept the weights swinging for ever.",
+    ),
+    _hunt(
+        6,
+        step_all,
+        _check_step_all,
+        "It is right for one member. What changes with four?",
+        "Each member's weights affect only its own loss. See chapter 06.",
+        "Add the members' losses. Do not average them.",
+        "The mean divided every member's gradient by the number of members, so a larger ensemble "
+        "silently had a smaller learning rate.",
+    ),
+    _hunt(
+        7,
+        draw_rate,
+        _check_draw_rate,
+        "Draw a thousand. How many are below 0.001?",
+        "A learning rate is changed by multiplying. See chapter 05.",
+        "Draw the exponent uniformly, from -5 to -1.",
+        "Nine in ten uniform draws land in the top power of ten, so the search never saw half of "
+        "its range. `tune.loguniform` draws the exponent.",
+    ),
+)
