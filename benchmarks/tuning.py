@@ -50,12 +50,11 @@ def trial(config: dict, rows: dict, seed: int, pauses: bool) -> None:
 
 
 def search(trainable: Callable, space: dict, storage: str, **options: object) -> tune.ResultGrid:
-    quiet = {"verbose": 0, "progress_reporter": tune.CLIReporter()}
     results = tune.Tuner(
         trainable,
         param_space=space,
         tune_config=tune.TuneConfig(reuse_actors=True, **options),
-        run_config=tune.RunConfig(storage_path=storage, **quiet),
+        run_config=tune.RunConfig(storage_path=storage),
     ).fit()
     assert not results.num_errors
     return results

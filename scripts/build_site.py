@@ -23,16 +23,16 @@ TOPICS = ("optim", "checkpoints", "pruning", "profiling", "memory", "errors", "e
 CONFIGURATION = """
 project = html_title = "Torch Clinic"
 author = "The Torch Clinic authors"
-extensions = ["myst_nb", "sphinx.ext.autodoc"]
+extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.imgmath"]
 html_theme = "sphinx_book_theme"
-html_theme_options = {"use_download_button": True, "use_fullscreen_button": False}
+html_theme_options = {"use_download_button": False, "navbar_persistent": []}
 html_show_copyright = False
 nb_execution_mode = "off"
 nb_merge_streams = True
 myst_heading_anchors = 3
 default_role = "code"
 autodoc_typehints = "none"
-mathjax_path = ""
+html_math_renderer = "imgmath"  # there are no formulas, and MathJax would come from the network
 """
 
 
