@@ -52,8 +52,12 @@ def write(results, **more):
 
 
 def doomed():
+    def is_second(config, node):  # Tune does not promise to start trials in order
+        (FOLDER / f"began-{config['n']}").touch()
+        return len(list(FOLDER.glob("began-*"))) == 2
+
     with tc.tuning.cluster(num_cpus=1):
-        tuner(lambda config, node: config["n"] == 1, 3).fit()
+        tuner(is_second, 3).fit()
 
 
 def resumed():

@@ -83,7 +83,7 @@ def test_a_search_outlives_its_driver(home):
         return any(re.search(r'"step\\": 3', state) for state in states)
 
     with started("doomed") as driver:
-        wait_until(lambda: Path("stalled-1").exists() and has_noted_the_checkpoint())
+        wait_until(lambda: list(Path().glob("stalled-*")) and has_noted_the_checkpoint())
         cluster = driver.children(recursive=True)
         driver.kill()
     try:
@@ -92,7 +92,9 @@ def test_a_search_outlives_its_driver(home):
         for process in cluster:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-    kept, continued, fresh = run("resumed")["trials"]
+    trials = run("resumed")["trials"]
+    ranks = [len(list(Path().glob(f"*-{n}"))) for n in range(3)]  # began, and stalled too
+    fresh, kept, continued = (trials[ranks.index(rank)] for rank in range(3))
     assert [trial["step"] for trial in (kept, continued, fresh)] == [6, 6, 6]
     assert kept["node"] != continued["node"] == fresh["node"]
     assert (continued["start"], fresh["start"]) == (3, 0)

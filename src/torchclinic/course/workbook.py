@@ -52,7 +52,7 @@ def init(
             file.write(json.dumps(notebook, indent=1, ensure_ascii=False).encode() + b"\n")
         written.append(original.name)
 
-    message = f"Wrote {counted(len(written), 'notebook')} to {folder}."
+    message = f"Wrote {counted(len(written), 'notebook')} to {folder.resolve()}."
     findings = [Finding("written", "info", f"{message} `torchclinic lab` opens such a folder.")]
     if kept:
         message = "These notebooks were there already, and are left as they were."

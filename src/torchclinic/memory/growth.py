@@ -65,8 +65,10 @@ class Ledger(Usage):
     def _block(self, storage: UntypedStorage) -> Block:
         return self._serials.setdefault(storage, next(self._counter)), storage.nbytes()
 
-    def _blocks(self, tensors: Iterable[Tensor]) -> set[Block]:
-        return set(map(self._block, storages_in(list(tensors)).values()))
+    def _blocks(self, tensors: Iterable[Tensor | UntypedStorage | None]) -> set[Block]:
+        storages = storages_in(list(tensors)).values()
+        # `torch.compile` keeps fake tensors, which have no memory and may have symbolic sizes.
+        return {self._block(storage) for storage in storages if storage.device.type != "meta"}
 
     def run(self, step: Callable[[], object]) -> None:
         with Watcher(self, None):
@@ -77,7 +79,7 @@ class Ledger(Usage):
         """Python's own list of new objects adds the tensors that no operator made."""
         tensors = live_tensors()
         storages = [reference() for _, reference in list(self._live.values())]
-        blocks = {self._block(storage) for storage in storages_in([tensors, storages]).values()}
+        blocks = self._blocks([*tensors, *storages])
         nodes = graphs.nodes_behind(tensors, self.first_node)
         return Level(sum(n_bytes for _, n_bytes in blocks), len(blocks), len(nodes))
 

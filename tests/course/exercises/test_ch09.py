@@ -36,17 +36,49 @@ def exactly(x, y):
     return lambda rows: rows @ solved[:-1] + solved[-1]
 
 
+def with_sgd(model, x, y):
+    model[2] = nn.Linear(8, len(y.unique()))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(5):
+        optimizer.zero_grad()
+        cross_entropy(model(x), y).backward()
+        optimizer.step()
+    return model
+
+
+@torch.inference_mode()
+def all_at_once(model, batches):
+    x, y = map(torch.cat, zip(*batches, strict=True))
+    return cross_entropy(model.eval()(x), y)
+
+
+def by_slicing(first, second):
+    keep = first.weight.square().sum(1).argsort()[first.out_features // 2 :]
+    first.weight, first.bias = nn.Parameter(first.weight[keep]), nn.Parameter(first.bias[keep])
+    second.weight = nn.Parameter(second.weight[:, keep])
+    return nn.Sequential(first, nn.ReLU(), second)
+
+
 ANSWERS = [
+    ("09.1", with_sgd, None),
     ("09.1", lambda m, x, y: m, "wrong outputs"),
     ("09.1", lambda m, x, y: ch09.fine_tune(m.requires_grad_(False), x, y), "as it began"),
     ("09.2", by_the_tool, None),
     ("09.2", lenient, "raise no error"),
+    ("09.2", lambda model, path: model, "not the saved model's"),
+    ("09.3", all_at_once, None),
     ("09.3", mean_of_means, "batch size"),
     ("09.3", torch.no_grad()(lambda m, b: cross_entropy(m(b[0][0]), b[0][1])), "call to call"),
     ("09.4", lambda a, b: ch09.halve(nn.Linear(4, a.out_features), b), "largest weights"),
+    ("09.4", by_slicing, None),
+    ("09.4", lambda a, b: nn.Sequential(a, nn.ReLU(), b), "half the arithmetic"),
+    ("09.5", lambda x, y: ch09.fit_line(x, y.mean().expand_as(y)), "one value"),
     ("09.5", exactly, None),
     ("09.5", lambda x, y: ch09.fit_line(x, y + 1), "settle"),
     ("09.6", lambda f, w, lr: w - lr * torch.func.grad(lambda w: f(w).sum())(w), None),
+    ("09.6", lambda f, w, lr: ch09.step_all(f, w, 0.1), "stack of 4"),
+    ("09.6", lambda f, w, lr: ch09.step_all(f, w, -lr), "stack of 1"),
+    ("09.7", lambda: random.choice([1e-3, 1e-2]), "hardly ever"),
     ("09.7", lambda: 10 ** random.uniform(-5, -1), None),
     ("09.7", lambda: 10 ** random.uniform(-5, 0), "range"),
 ]
