@@ -11,6 +11,7 @@ import os
 import platform
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -26,8 +27,8 @@ import os, sys, time, nbclient, nbformat
 def note(cell, cell_index):
     if "*The core ends here" in cell.source:
         print(time.time())
-place = {"metadata": {"path": os.path.dirname(sys.argv[1]) or "."}}
-nbclient.execute(nbformat.read(sys.argv[1], 4), resources=place, on_cell_start=note)
+folder = os.path.dirname(sys.argv[1]) or "."
+nbclient.execute(nbformat.read(sys.argv[1], 4), cwd=folder, on_cell_start=note)
 """
 
 
@@ -43,13 +44,15 @@ def memory_of_descendants(process: psutil.Process) -> int:
 def measure(notebook: Path) -> tuple[float, float, int]:
     start, peak = time.time(), 0
     command = [sys.executable, "-c", RUNNER, str(notebook)]
-    runner = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-    while runner.poll() is None:
-        with suppress(psutil.NoSuchProcess):
-            peak = max(peak, memory_of_descendants(runner))
-        time.sleep(1)
-    if runner.returncode:
-        sys.exit(f"{notebook} failed, so it has no figures. `make notebooks` shows why.")
+    with tempfile.TemporaryFile("w+") as errors:
+        runner = psutil.Popen(command, stdout=subprocess.PIPE, stderr=errors)
+        while runner.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, memory_of_descendants(runner))
+            time.sleep(1)
+        if runner.returncode:
+            errors.seek(0)
+            sys.exit(f"{errors.read()}\n{notebook} failed, so it has no figures.")
     end = time.time()
     return float(runner.stdout.read() or end) - start, end - start, peak
 
