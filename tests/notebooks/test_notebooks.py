@@ -61,13 +61,26 @@ def test_outputs_hold_no_noise(name):
         assert not re.search(noise, "\n".join(texts(output)))
 
 
-def test_the_sanitiser_spares_verdicts_and_unmarked_numbers():
+def sanitised(text):
     config = configparser.ConfigParser(interpolation=None)
     config.read(FOLDER / "nbval.cfg", encoding="utf-8")
-    text = "faster: True, 11 of 11, loss   ≈1,200.5e-03, then ≈-3% slower"
     for rule in map(config.__getitem__, config.sections()):
         text = re.sub(rule["regex"], rule["replace"], text)
-    assert text == "faster: True, 11 of 11, loss≈N, then≈N% slower"
+    return text
+
+
+def test_the_sanitiser_spares_verdicts_and_unmarked_numbers():
+    text = "faster: True, 11 of 11, loss   ≈1,200.5e-03, then ≈-3% slower"
+    assert sanitised(text) == "faster: True, 11 of 11, loss≈N, then≈N% slower"
+
+
+def test_the_sanitiser_overlooks_a_column_that_a_measured_number_widens():
+    narrow, wide = (
+        repr(course.table(["model", "gain"], [["dense", "none"], ["small", gain]]))
+        for gain in ("≈8.2x", "≈10.8x")
+    )
+    assert narrow.splitlines()[0] != wide.splitlines()[0]
+    assert sanitised(narrow) == sanitised(wide)
 
 
 @each_notebook
