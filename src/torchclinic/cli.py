@@ -179,5 +179,5 @@ def _merge(options: argparse.Namespace) -> Report:
             label += " again"
         traces[label] = path
     merge_traces(traces, options.out, overwrite=options.force)
-    message = f"Wrote {options.out}. Open it at https://ui.perfetto.dev or in chrome://tracing."
+    message = f"Wrote {options.out}. Open it at https://ui.perfetto.dev or in Chrome DevTools."
     return Report([Finding("written", "info", message, names=tuple(traces))], title="Merge")
