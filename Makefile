@@ -5,14 +5,19 @@ BIN := $(VENV)/bin
 CHAPTER ?=
 NOTEBOOKS := $(sort $(wildcard notebooks/$(CHAPTER)*.ipynb))
 NBVAL := $(BIN)/pytest -q --nbval-current-env --nbval-sanitize-with notebooks/nbval.cfg
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n logical --maxprocesses 4 --dist worksteal
 # Saved outputs come from a CPU and the default seed.
 AS_SAVED := CUDA_VISIBLE_DEVICES= TORCHCLINIC_SEED=0
 SEED ?= 1
 DEVICE ?= cpu
 CONSTRAINTS ?= constraints.txt
 COLAB_PYTHON ?= python3.13
+COLAB_VENV ?= .venv-colab
+REPORT ?= build/gpu-check.json
+RELEASE ?= d8f1307
 
-.PHONY: lab setup test lint unit notebooks lax execute mutations benchmark
+.PHONY: lab setup test quick lint unit standin notebooks lax execute mutations benchmark
+.PHONY: gpu-check gpu-wheels released-notebooks
 .PHONY: site colab capstone-benchmark tool-benchmarks ensemble-benchmark tuning-benchmark real-files
 
 lab: setup
@@ -21,21 +26,45 @@ lab: setup
 setup: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info[:2] <= (3, 13) else \
-		"Torch Clinic needs Python 3.11 to 3.13. Name one: make PYTHON=python3.12")'
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --constraint $(CONSTRAINTS) --editable ".[lab,dev,bohb,site]"
+	$(PYTHON) scripts/install_course.py --venv $(VENV) --constraints $(CONSTRAINTS)
 	touch $@
 
-test: lint unit notebooks
+test: lint unit standin notebooks
+
+quick: lint
+	$(PYTEST) -m "not slow"
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 unit: setup
-	$(BIN)/pytest -q
+	$(PYTEST)
+
+# Installing the stand-in accelerator cannot be undone, so it gets processes of its own.
+standin: setup
+ifeq ($(shell uname),Linux)
+	$(PYTEST) --device standin
+	$(PYTEST) --device standin-no-float64
+else
+	@echo "The stand-in accelerator needs Linux, so its tests did not run."
+endif
+
+# It installs nothing, so it also runs where torch is already there and the network is not.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) scripts/gpu_check.py --report $(REPORT)
+
+gpu-wheels: setup
+	$(BIN)/pip wheel --quiet --no-deps --constraint $(CONSTRAINTS) --wheel-dir build/gpu-wheels \
+		GPUtil torch-pruning torchinfo
+
+# Learners keep their copies, so the last release's notebooks must run on today's package.
+released-notebooks: setup
+	rm -rf build/released && mkdir -p build/released
+	git archive $(RELEASE) notebooks | tar -x -C build/released
+	$(AS_SAVED) $(NBVAL) --nbval-lax build/released/notebooks
 
 notebooks: setup chapter-exists
 	$(AS_SAVED) $(NBVAL) --nbval $(NOTEBOOKS)
@@ -53,7 +82,7 @@ site: setup
 	$(BIN)/python scripts/build_site.py
 
 colab:
-	scripts/check_colab.sh $(COLAB_PYTHON) .venv-colab
+	scripts/check_colab.sh $(COLAB_PYTHON) $(COLAB_VENV)
 
 benchmark: setup chapter-exists
 	$(BIN)/python benchmarks/chapters.py $(NOTEBOOKS)

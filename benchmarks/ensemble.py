@@ -21,6 +21,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 
 import torchclinic as tc
 from torchclinic import course
+from torchclinic._core.devices import synchronize
 
 EPOCHS = 50
 Timed = Callable[[], float]  # runs once, and returns the seconds that an epoch of all members took
@@ -43,8 +44,7 @@ def timed(work: Callable[[], object], epochs: float) -> Timed:
     def run() -> float:
         start = time.perf_counter()
         work()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        synchronize()
         return (time.perf_counter() - start) / epochs
 
     return run

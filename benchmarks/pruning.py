@@ -14,7 +14,7 @@ from torchvision.models import resnet18
 import torchclinic as tc
 from torchclinic import course
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 # As in chapter 03's "On your own model".
 WIDTHS, RATIO, FIRST_EPOCHS, LATER_EPOCHS = (48, 96, 192), 0.6, 3, 3
 

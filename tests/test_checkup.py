@@ -297,6 +297,29 @@ def test_an_unrelated_error_is_raised_and_a_late_one_loses_no_finding():
     assert [f.code for f in report.findings[:2]] == ["gradients-not-cleared", "memory-unchecked"]
 
 
+@pytest.mark.parametrize("keeps_outputs", [False, True])
+def test_a_step_with_gradients_for_each_sample(keeps_outputs):
+    model, kept = nn.Linear(8, 3), []
+    optimizer, before = SGD(model.parameters(), lr=0.1), model.weight.clone()
+
+    def loss(weights, x, y):
+        output = torch.func.functional_call(model, weights, x)
+        kept.extend([output] * keeps_outputs)
+        return cross_entropy(output, y)
+
+    def step():
+        weights = {name: p.detach() for name, p in model.named_parameters()}
+        gradients = torch.vmap(torch.func.grad(loss), (None, 0, 0))(weights, X, Y)
+        for name, parameter in model.named_parameters():
+            parameter.grad = gradients[name].clamp(-1, 1).mean(0)
+        optimizer.step()
+
+    torch.vmap(loss, (None, 0, 0))(dict(model.named_parameters()), X, Y)  # may leave one in `kept`
+    found = [f.code for f in check(model, optimizer, step).findings if f.severity != "info"]
+    assert found == ["leak-tensors"] * keeps_outputs
+    assert torch.equal(model.weight, before)
+
+
 def test_bad_arguments():
     model, optimizer, step, _ = loop()
     empty = iter(())

@@ -1,8 +1,10 @@
 """What only a real IPython kernel can show."""
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
+pytestmark = pytest.mark.slow
 SET_UP = """
 import sys, weakref, torch, torchclinic as tc
 watched = []

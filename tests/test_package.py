@@ -1,4 +1,3 @@
-import ast
 import doctest
 import importlib
 import pkgutil
@@ -16,6 +15,7 @@ MODULES = [module.name for module in pkgutil.walk_packages([str(ROOT)], "torchcl
 TOPICS = [name for name in tc.__all__ if name.islower() and name != "course"]
 
 
+@pytest.mark.slow
 def test_the_package_and_its_topics_import_nothing_heavier_than_torch():
     code = (
         f"import sys, torchclinic as tc; [getattr(tc, name) for name in {TOPICS}]; "
@@ -23,18 +23,6 @@ def test_the_package_and_its_topics_import_nothing_heavier_than_torch():
         "print(sorted(heavy & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
-
-
-def test_no_topic_imports_the_course():
-    for path in ROOT.rglob("*.py"):
-        if "course" in path.relative_to(ROOT).parts or path in (
-            ROOT / "__init__.py",
-            ROOT / "cli.py",
-        ):
-            continue
-        nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-        imports = [ast.unparse(n) for n in nodes if isinstance(n, ast.Import | ast.ImportFrom)]
-        assert not [line for line in imports if "course" in line], path
 
 
 def test_an_unknown_name_is_an_attribute_error():

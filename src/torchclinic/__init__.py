@@ -1,8 +1,8 @@
 """Diagnostics for PyTorch models, and the helpers of the Torch Clinic workbook."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
+from torchclinic._core.packages import require as _require
 from torchclinic.report import ClinicError, Finding, Report
 
 if TYPE_CHECKING:
@@ -42,21 +42,21 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Topics load on first use, so that nobody waits for a library they do not need.
     if name == "Plan":
-        return importlib.import_module(f"{__name__}.plan").Plan
+        return _require(f"{__name__}.plan", "tc.Plan").Plan
     if name == "checkup":
-        return importlib.import_module(f"{__name__}._checkup").checkup
+        return _require(f"{__name__}._checkup", "tc.checkup").checkup
     if name in __all__:
-        return importlib.import_module(f"{__name__}.{name}")
+        return _require(f"{__name__}.{name}", f"tc.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def load_ipython_extension(shell: Any) -> None:
     """`%load_ext torchclinic` explains each known error under its traceback."""
-    importlib.import_module(f"{__name__}.errors.extension").load(shell)
+    _require(f"{__name__}.errors.extension", "The extension").load(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    importlib.import_module(f"{__name__}.errors.extension").unload(shell)
+    _require(f"{__name__}.errors.extension", "The extension").unload(shell)
 
 
 def __dir__() -> list[str]:

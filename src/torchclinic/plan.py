@@ -1,5 +1,6 @@
 """Which channels a pruning kept, as plain data."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ from torchclinic._text import counted, listed, printable
 from torchclinic._wrappers import bare_name
 from torchclinic.report import ClinicError
 
-# The only attributes that a plan may set. Plans come from files too.
+# The only attributes that a plan may set outright. Plans come from files too.
 SIZES = (
     *("in_channels", "out_channels", "groups", "in_features", "out_features", "num_features"),
     *("num_channels", "num_parameters", "embedding_dim", "normalized_shape"),
@@ -19,8 +20,11 @@ SIZES = (
 _HISTORY = "_torchclinic_plan"
 
 # {"tensors": {name: {"shape": [...], "kept": [indices or None, for each dimension]}},
-#  "layers": {name: {attribute: size}}}
+#  "layers": {name: {attribute: size}}, and if there are any, "settings": Settings}
 Round = dict[str, dict[str, Any]]
+# By module, its attributes that repeat a width, such as "num_features" or "config.hidden_dim". Each
+# has [old value, new value], or None if it was left as it was and may be wrong.
+Settings = dict[str, dict[str, list[int] | None]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,6 +60,35 @@ class Plan:
         """The tensors that were cut."""
         return list(dict.fromkeys(name for each in self.rounds for name in each["tensors"]))
 
+    @property
+    def stale(self) -> list[str]:
+        """The attributes that may still give a width from before the cut."""
+        names = (f"{path}.{name}" for path, name, change in self._settings() if change is None)
+        return list(dict.fromkeys(name.lstrip(".") for name in names))
+
+    def _settings(self) -> Iterator[tuple[str, str, list[int] | None]]:
+        for each in self.rounds:
+            for path, own in each.get("settings", {}).items():
+                yield from ((path, name, change) for name, change in own.items())
+
+    def _update_settings(self, model: nn.Module, layers: dict[str, nn.Module]) -> None:
+        for path, name, change in self._settings():
+            if change is None or path not in layers:
+                continue
+            (old, new), own = change, vars(layers[path])
+            if name == (field_name := name.removeprefix("config.")):
+                if type(own.get(name)) is int and own[name] == old:
+                    own[name] = new
+            elif type(value := _field(own.get("config"), field_name)) is int and value == old:
+                # Other models may have been built from the same object, so this one gets its own.
+                shared, twins = own["config"], {id(layer): layer for layer in layers.values()}
+                config = copy.deepcopy(shared, twins)
+                assign = dict.__setitem__ if isinstance(config, dict) else object.__setattr__
+                assign(config, field_name, new)
+                for held in map(vars, model.modules()):
+                    if id(held.get("config")) in twins:
+                        held["config"] = twins[id(held["config"])]
+
     def misfits(self, model: nn.Module) -> list[str]:
         """The tensors that `model` lacks, or has in a shape that the plan never saw."""
         tensors = (*model.named_parameters(), *model.named_buffers())
@@ -85,6 +118,7 @@ class Plan:
                     if hasattr(layers.get(path), attribute):
                         value = (size,) if attribute == "normalized_shape" else size
                         setattr(layers[path], attribute, value)
+        self._update_settings(model, layers)
         for layer in model.modules():
             vars(layer).pop(_HISTORY, None)
         vars(layers[""])[_HISTORY] = self.to_dict()
@@ -101,6 +135,7 @@ class Plan:
         layers = {name.rpartition(".")[0] for name in tensors}
         rounds = tuple(
             {
+                **each,
                 "tensors": {
                     n: e for n, e in each["tensors"].items() if n.rpartition(".")[0] not in layers
                 },
@@ -146,6 +181,8 @@ class Plan:
         for reason in dict.fromkeys(self.skipped.values()):
             names = [name for name, why in self.skipped.items() if why == reason]
             lines.append(f"  left alone, because {printable(reason)}: {listed(names, 4)}")
+        if self.stale:
+            lines.append(f"  may still give the old widths: {listed(self.stale, 4)}")
         return "\n".join(lines)
 
 
@@ -161,7 +198,15 @@ def require_plan(plan: object, model: nn.Module) -> None:
         )
 
 
+def _field(config: Any, name: str) -> Any:
+    return config.get(name) if isinstance(config, dict) else getattr(config, name, None)
+
+
 def _is_sound(each: Round) -> bool:
+    for name, change in (item for own in each.get("settings", {}).values() for item in own.items()):
+        is_resize = change is None or (list(map(type, change)) == [int, int] and change[1] > 0)
+        if not is_resize or name.removeprefix("config.").startswith("_"):
+            return False
     for entry in each["tensors"].values():
         for size, kept in zip(entry["shape"], entry["kept"], strict=True):
             if kept is not None and not (

@@ -16,6 +16,10 @@ _COLOURS = {"error": "#d55e00", "warning": "#e69f00", "info": "#0072b2"}
 class ClinicError(Exception):
     """A mistake that the caller can mend. The message names the cause and the remedy."""
 
+    def __str__(self) -> str:
+        # A path or a key in the message must not be able to steer the terminal.
+        return "\n".join(map(printable, super().__str__().split("\n")))
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -38,6 +42,9 @@ class Finding:
             )
         names = (self.names,) if isinstance(self.names, str) else tuple(self.names)
         object.__setattr__(self, "names", names)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "names": list(self.names)}
 
     def __str__(self) -> str:
         paragraphs = [
@@ -89,7 +96,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The whole report as data that `json.dumps` accepts."""
-        findings = [{**asdict(found), "names": list(found.names)} for found in self.findings]
+        findings = [finding.to_dict() for finding in self.findings]
         return {"title": self.title, "ok": self.ok, "findings": findings}
 
     def raise_if_failed(self) -> None:

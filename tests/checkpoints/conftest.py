@@ -1,5 +1,7 @@
 import copy
+import os
 from collections import OrderedDict
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,14 +24,27 @@ def build():
 
 
 @pytest.fixture
-def loads(build):
+def aged():
+    """Date a file or a folder's files long ago, so that `load` waits for no save to end."""
+
+    def backdate(path):
+        whole = Path(path).expanduser()
+        for file in (whole, *whole.glob("*")):
+            os.utime(file, (0, 0))
+        return path
+
+    return backdate
+
+
+@pytest.fixture
+def loads(build, aged):
     """Load "file.pt", saving `contents` there first, and require the outputs of `source`."""
 
     def check(source, contents=None, model=None, path="file.pt", **options):
         if contents is not None:
             torch.save(contents, path)
         model, x = build() if model is None else model, torch.randn(5, 4)
-        report = tc.checkpoints.load(model, path, **options)
+        report = tc.checkpoints.load(model, aged(path), **options)
         assert torch.allclose(model(x), source(x), atol=1e-6)
         return report
 

@@ -53,6 +53,7 @@ def test_fix_writes_what_plain_torch_loads_and_says_what_it_assumed(build, run, 
     assert torch.equal(model(x), source(x))
 
 
+@pytest.mark.slow
 def test_fix_keeps_real_children_ties_and_layer_versions(run):
     model = nn.Sequential(OrderedDict(module=nn.Linear(2, 2), fc=nn.Linear(2, 2)))
     model.fc.weight = model.module.weight
@@ -99,6 +100,7 @@ def test_diff(build, run):
     }
 
 
+@pytest.mark.slow
 def test_the_installed_command_reports_errors_in_one_line():
     program = Path(sys.executable).with_name("torchclinic")
     result = subprocess.run(

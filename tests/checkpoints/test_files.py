@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import json
 import os
 import random
@@ -10,10 +11,12 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save, save_file
 
 import torchclinic as tc
-from torchclinic.checkpoints import contents as contents_module
+from torchclinic.checkpoints import limits
+from torchclinic.checkpoints.stage1_read import read
 from torchclinic.course.standins import save_as_if_on
 
 
@@ -36,6 +39,36 @@ def test_formats_are_told_by_content(build, loads):
     loads(source)
     save_as_if_on("cuda:3", state, "file.pt")
     loads(source)
+
+
+def test_safetensors_are_read_as_their_own_library_reads_them():
+    tensors = {"scalar": torch.tensor(1.5), "empty": torch.ones(0, 3)}
+    for dtype in {each for each in vars(torch).values() if isinstance(each, torch.dtype)}:
+        with contextlib.suppress(KeyError, RuntimeError, SafetensorError):  # the format lacks it
+            tensor = torch.randint(2, (3, 16), dtype=torch.uint8).view(dtype)
+            save({"tensor": tensor})
+            tensors[str(dtype)] = tensor
+    save_file(tensors, "file.pt", metadata={"format": "pt"})
+    ours, theirs = read("file.pt").root, load_file("file.pt")
+    assert len(ours) > 12 and list(ours) == sorted(theirs)
+    for key, tensor in ours.items():
+        assert (tensor.dtype, tensor.shape) == (theirs[key].dtype, theirs[key].shape)
+        assert torch.equal(*(t.flatten().view(torch.uint8) for t in (tensor, theirs[key])))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_sparse_and_quantized_tensors():
+    def new():
+        model = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(2, 2)))
+        model.register_buffer("graph", torch.randn(3, 3).to_sparse())
+        return model
+
+    source, model, x = new(), new(), torch.ones(1, 2)
+    torch.save({"net": source.state_dict(), "table": torch.eye(3).to_sparse_csr()}, "file.pt")
+    assert tc.checkpoints.inspect("file.pt").entries["net"]["graph"]["shape"] == [3, 3]
+    tc.checkpoints.load(model, "file.pt")
+    assert torch.equal(model(x), source(x))
+    assert torch.equal(model.graph.to_dense(), source.graph.to_dense())
 
 
 @pytest.mark.parametrize("numpy_1", [False, True])
@@ -97,7 +130,7 @@ def test_what_is_not_a_checkpoint(refuses, content, words):
 def test_other_things_that_cannot_be_read(build, refuses):
     refuses("Cannot read absent.pt", path="absent.pt")
     refuses("folder with 0 checkpoints", path=".")
-    refuses("path of a checkpoint", path=build().state_dict())
+    refuses("path of a file", path=build().state_dict())
     torch.save(build().state_dict(), "file.pt", pickle_protocol=4)
     refuses("protocol 4")
     torch.save(build().state_dict(), "file.pt")
@@ -122,7 +155,8 @@ def test_a_file_cut_anywhere_is_refused(build, refuses, write):
 
 
 @pytest.mark.parametrize("write", WRITERS)
-def test_damage_gives_a_load_or_a_refusal_and_never_a_crash(build, write):
+@pytest.mark.slow
+def test_damage_gives_a_load_or_a_refusal_and_never_a_crash(build, aged, write):
     write(build().state_dict(), "whole")
     data, choose, refused = Path("whole").read_bytes(), random.Random(0), 0
     for attempt in range(100):
@@ -130,10 +164,28 @@ def test_damage_gives_a_load_or_a_refusal_and_never_a_crash(build, write):
         damaged[choose.randrange(len(data))] = choose.randrange(256)
         Path(f"{attempt}.pt").write_bytes(damaged)
         try:
-            tc.checkpoints.load(build(), f"{attempt}.pt")
+            tc.checkpoints.load(build(), aged(f"{attempt}.pt"))
         except tc.ClinicError:
             refused += 1
     assert refused > 10
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("write", WRITERS[:2])
+def test_inspect_does_not_read_the_tensors(write):
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    write({"weight": torch.ones(2**20)}, "file.pt")
+    tc.checkpoints.inspect("file.pt")  # so that its imports are done
+    before = bytes_read()
+    assert tc.checkpoints.inspect("file.pt").entries[""]["weight"]["shape"] == [2**20]
+    assert bytes_read() - before < 2**20
+
+
+def test_a_lack_of_memory_is_not_called_damage(build, refuses, monkeypatch):
+    monkeypatch.setattr(torch, "load", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    refuses("not enough free memory", build().state_dict())
 
 
 def write_shards(state, folder, write=save_file):
@@ -194,7 +246,7 @@ def test_limits(build, loads, refuses, monkeypatch):
     refuses("64 levels", {"a." * 10_000: torch.ones(1)})
     assert len(loads(source, {"model": source.state_dict(), "wide": wide}).extra["wide"]) == 2
 
-    monkeypatch.setattr(contents_module, "MAX_KEYS", 100)
+    monkeypatch.setattr(limits, "MAX_KEYS", 100)
     wide = source.state_dict()
     for _ in range(50):
         wide = {"a": wide, "b": wide}

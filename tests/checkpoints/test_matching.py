@@ -92,6 +92,7 @@ def grow(tree, choose):
     return module
 
 
+@pytest.mark.slow
 @settings(max_examples=300, derandomize=True, database=None, deadline=None)
 @given(TREES, st.randoms(use_true_random=False), st.sampled_from(["", "net."]), st.booleans())
 def test_random_trees_load_right_or_are_refused(tmp_path_factory, tree, choose, prefix, damage):
@@ -224,6 +225,7 @@ def test_tied_weights(loads, refuses):
     refuses("ties", {"0.weight": torch.ones(4, 4), "1.weight": torch.eye(4)}, model)
 
 
+@pytest.mark.slow
 def test_layer_versions_and_old_files(build, loads):
     source, model = mnasnet0_5(), mnasnet0_5()
     for contents in (nn.DataParallel(source).state_dict(), prefixed("module.", source)):

@@ -143,6 +143,7 @@ def test_random_state_is_restored_only_with_an_optimizer(build):
     assert torch.rand(1) == drawn
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_run_killed_while_saving_resumes_bit_for_bit():
     def run(*arguments):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from torchclinic import ClinicError, course
+from torchclinic._core.patching import swapped
 from torchclinic.course import figures, standins
 
 
@@ -85,3 +86,32 @@ def test_the_environment_check_gives_a_remedy_for_each_fault(monkeypatch):
     assert found["package-old"].severity == found["read-only"].severity == "error"
     assert found["package-missing"].severity == found["memory-low"].severity == "warning"
     assert "ray[tune]" in found["package-missing"].fix
+
+
+def test_a_model_learns_on_its_own_device_from_rows_on_the_cpu(device):
+    y = torch.arange(64) % 2
+    split = course.Split(torch.randn(64, 1, 28, 28) + 2 * y.view(-1, 1, 1, 1), y)
+    model = course.small_cnn(classes=2, widths=(4, 4, 4)).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    losses = course.train(model, optimizer, split, epochs=4, batch_size=8)
+    assert losses[-1] < losses[0] / 2
+    assert course.accuracy(model, split) == course.accuracy(model, split.to(device)) > 0.9
+
+
+def test_results_turn_into_plain_data():
+    assert course.table(["a", 1], [[(2, 3), None]]).to_dict() == {
+        "header": ["a", 1],
+        "rows": [["(2, 3)", "None"]],
+    }
+    outcome = course.check("00.1", lambda model: 0)
+    wanted = {"number": "00.1", "status": "not yet", "message": outcome.message, "passed": False}
+    assert outcome.to_dict() == wanted
+
+
+def test_a_swap_is_undone_after_an_error_and_adds_no_attribute():
+    table = course.table(["a"], [])
+    with pytest.raises(KeyError), swapped(table, "rows", 1), swapped(table, "to_dict", 2):
+        raise KeyError(table.rows + table.to_dict)
+    assert vars(table) == {"header": ["a"], "rows": []}
+    with pytest.raises(AttributeError), swapped(table, "renamed", 1):
+        pass

@@ -1,8 +1,9 @@
 import importlib.util
 import json
 import subprocess
+from contextlib import nullcontext
 from pathlib import Path
-from unittest import mock
+from types import SimpleNamespace
 
 import nbformat
 import pytest
@@ -10,7 +11,7 @@ import pytest
 import torchclinic as tc
 from torchclinic import course
 from torchclinic.cli import main
-from torchclinic.course import commands, exercises, workbook
+from torchclinic.course import doctor, exercises, workbook
 
 
 def read(folder):
@@ -61,25 +62,31 @@ def test_a_bad_source_writes_nothing(source):
     assert not Path("out").exists()
 
 
-def test_lab_writes_a_workbook_and_starts_jupyter_in_it():
-    with mock.patch.object(subprocess, "Popen") as start:
-        start.return_value.__enter__.return_value.returncode = 0
+def test_lab_writes_a_workbook_and_starts_jupyter_in_it(monkeypatch):
+    started = []
+
+    def start(command, cwd, **options):
+        started.append((command[-3:], bool(read(cwd).cells)))
+        return nullcontext(SimpleNamespace(returncode=0))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(subprocess, "Popen", start)
         assert main(["lab", "--no-browser", "--port=9"]) == 0
-    assert start.call_args.args[0][-3:] == [workbook.FIRST, "--no-browser", "--port=9"]
-    assert read(start.call_args.kwargs["cwd"]).cells
-    with mock.patch.object(importlib.util, "find_spec", return_value=None):
+        patch.setattr(importlib.util, "find_spec", lambda name: None)
         assert main(["lab"]) == 2
+    assert started == [([workbook.FIRST, "--no-browser", "--port=9"], True)]
     with pytest.raises(SystemExit):
         main(["init", "folder", "--no-browser"])
 
 
-def test_doctor_passes_fails_and_leaves_nothing(capsys):
+@pytest.mark.slow
+def test_doctor_passes_fails_and_leaves_nothing(capsys, monkeypatch):
     assert main(["doctor", "--no-ray", "--json"]) == 0
     assert "training" in [
         found["code"] for found in json.loads(capsys.readouterr().out)["findings"]
     ]
-    with mock.patch.object(commands, "_train", side_effect=OSError("broken")):
-        assert main(["doctor", "--no-ray"]) == 1
+    monkeypatch.setattr(doctor, "_train", Path("broken").read_text)
+    assert main(["doctor", "--no-ray"]) == 1
     assert "broken" in capsys.readouterr().out and not list(Path().iterdir())
 
 

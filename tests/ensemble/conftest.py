@@ -50,7 +50,8 @@ def agrees():
 
 
 @pytest.fixture(autouse=True)
-def _float64():
-    torch.set_default_dtype(torch.float64)
+def _float64(request):
+    if "device" not in request.fixturenames:  # it may have none
+        torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)

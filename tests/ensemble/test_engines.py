@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as fn
 
 import torchclinic as tc
-from torchclinic.ensemble import engines, mlp
+from torchclinic.ensemble import engine_choice, mlp_engine
 
 ACTIVATIONS = [
     *(nn.ReLU, nn.Tanh, nn.Sigmoid, nn.GELU, nn.SiLU, nn.Mish, nn.SELU, nn.ReLU6, nn.Hardswish),
@@ -50,6 +50,7 @@ def perceptron(widths, activation=nn.ReLU, bias=True, last=()):
     return nn.Sequential(*layers[:-1], *last)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["mlp", "vmap", "loop"])
 @settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.integers(0, 2**32))
@@ -82,9 +83,9 @@ def test_each_activation(agrees, activation):
 
 @pytest.mark.parametrize("bias", [True, False])
 def test_one_hot_inputs_in_several_blocks_and_stretches(agrees, monkeypatch, bias):
-    monkeypatch.setattr(mlp, "_SPARSE_FROM_WEIGHTS", 0)
-    monkeypatch.setattr(mlp, "_STRETCH_ENTRIES", 1000)
-    monkeypatch.setattr(engines, "_CACHE_BYTES", 5000)
+    monkeypatch.setattr(mlp_engine, "_SPARSE_FROM_WEIGHTS", 0)
+    monkeypatch.setattr(mlp_engine, "_STRETCH_ENTRIES", 1000)
+    monkeypatch.setattr(engine_choice, "_CACHE_BYTES", 5000)
     x = fn.one_hot(labels(50, 60), 60) * torch.randn(50, 1) * (torch.rand(50, 1) < 0.5)
     members, y = [perceptron([60, 4, 3], bias=bias) for _ in range(5)], labels(50, 3)
     agrees(members, x, y, loss=fn.cross_entropy, lr=[0.1, 0.2, 0.3, 0, 1], validation=(x, y))
@@ -249,13 +250,6 @@ def test_training_under_autocast_converges():
     with torch.autocast("cpu", torch.bfloat16):
         history = ensemble.fit(x, x, loss=fn.mse_loss, lr=0.5, epochs=40)
     assert history.loss[-1] < 0.01
-
-
-def test_a_function_that_captures_its_member_is_refused():
-    member = Custom(None)
-    member.compute = lambda _, x: member.a(x)
-    with pytest.raises(tc.ClinicError, match="Make it a method"):
-        tc.ensemble.Ensemble([member])
 
 
 def test_a_squeeze_survives_any_number_of_rows():

@@ -1,4 +1,6 @@
 import copy
+import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -32,6 +34,7 @@ def same(first, second):
     torch.testing.assert_close(first.state_dict(), second.state_dict())
 
 
+@pytest.mark.slow
 @each_engine
 def test_each_member_keeps_its_best_and_stops_alone(ensemble, task, engine):
     task |= {"lr": [0.1, 0.03, 0.01, 1e-5], "optimizer": "adam", "engine": engine, "shuffle": False}
@@ -149,7 +152,7 @@ def test_it_is_an_ordinary_module(task):
         ({"x": torch.ones(20, 3, dtype=torch.float16)}, "dtypes"),
         ({"x": torch.full((20, 3), torch.nan)}, "training x holds NaN"),
         ({"x": torch.ones(19, 3)}, "19 rows"),
-        ({"x": [[1.0]]}, "two tensors"),
+        ({"x": [[1.0]]}, "one tensor"),
         ({"validation": (torch.ones(2, 3), torch.full((2, 2), torch.inf))}, "validation y holds"),
         ({"y": torch.arange(20) // 9, "loss": cross_entropy, "validation": None}, "label 2"),
         ({"lr": [0.1, 0.2]}, "list of 4"),
@@ -178,3 +181,32 @@ def test_bad_members(ensemble):
     for arguments in ([4], [0.5], [0, True]):
         with pytest.raises(tc.ClinicError):
             ensemble.member(*arguments)
+
+
+@pytest.mark.parametrize("path", ["~/file.pt", "n" * 247 + ".pt"], ids=["home", "long"])
+def test_legal_paths(ensemble, path, monkeypatch, tmp_path):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    ensemble.save(path)
+    assert [file.name for file in tmp_path.iterdir()] == [Path(path).name]
+    same(Ensemble.load(path, make()), ensemble)
+
+
+def test_a_read_only_file_is_kept(ensemble):
+    (path := Path("file.pt")).write_text("precious")
+    path.chmod(0o444)
+    with pytest.raises(tc.ClinicError, match="read-only"):
+        ensemble.save(path)
+    assert path.read_text() == "precious"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs links, and modes on folders")
+@pytest.mark.parametrize("path", ["loop", "absent/file.pt", "n" * 300, "locked/file.pt", "a\0b"])
+def test_paths_that_cannot_be_used(ensemble, path):
+    Path("loop").symlink_to("loop")
+    Path("locked").mkdir(0o000)
+    if path.startswith("locked") and os.access("locked", os.W_OK):
+        pytest.skip("this user may write anywhere")
+    for use in (ensemble.save, lambda path: Ensemble.load(path, make())):
+        with pytest.raises(tc.ClinicError, match="Check"):
+            use(path)

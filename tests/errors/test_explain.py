@@ -3,6 +3,7 @@ import io
 import json
 import re
 import runpy
+import sys
 import traceback
 from pathlib import Path
 
@@ -147,3 +148,15 @@ def test_the_command_tells_an_unknown_error_from_a_missing_file(capsys):
     Path("log").write_text("KeyError: 1")
     assert main(["explain", "log"]) == 1
     assert main(["explain", "absent"]) == 2 and "Cannot read absent" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="these names are not legal on Windows")
+def test_awkward_paths_are_read_or_named_as_text(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Path("n" * 250).write_text("IndexError: Target 3 is out of bounds.")
+    Path("loop").symlink_to("loop")
+    assert main(["explain", "~/" + "n" * 250]) == 0
+    for name in ("loop", "n" * 300, ".", "\x1b[2Jcleared"):
+        assert main(["explain", name]) == 2
+        said = capsys.readouterr().err
+        assert said.startswith("torchclinic: Cannot read") and "\x1b" not in said

@@ -1,9 +1,10 @@
 import copy
+import itertools
+import warnings
 
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F
 
 import torchclinic as tc
 
@@ -72,80 +73,67 @@ def test_refusals(options, words):
         tc.memory.max_batch_size(torch.ones, **options)
 
 
-LABELS = torch.tensor([0, 1, -100, 2, -100, -100, -100, -100, 1, 1])
-WEIGHTS = torch.tensor([1.0, 5.0, 0.3])
-LOSSES = {
-    "ignored labels": (nn.CrossEntropyLoss(), LABELS, 1),
-    "class weights": (nn.CrossEntropyLoss(WEIGHTS, label_smoothing=0.1), LABELS, 1),
-    "a sum": (nn.CrossEntropyLoss(reduction="sum"), LABELS, 1),
-    "reshaped": (lambda o, y: F.cross_entropy(o.view(-1, 3), y.view(-1)), LABELS[:, None], 1),
-    "soft labels": (nn.CrossEntropyLoss(WEIGHTS), torch.rand(10, 3), 1),
-    "squared error": (F.mse_loss, torch.rand(10, 3), 1),
-    "scaled": (lambda o, y: 2 * F.cross_entropy(o, y), LABELS, 2),
-    "a root": (lambda o, y: F.mse_loss(o, y).sqrt(), torch.rand(10, 3), 2),
-    "contrastive": (lambda o, y: F.cross_entropy(o @ o.T, y), torch.arange(10), 2),
-    "neighbours": (lambda o, y: F.mse_loss(o[1:], y[:-1]), torch.rand(10, 3), 2),
-    "no target": (lambda o, y: o.var(0).sum(), None, 2),
+def test_the_scheduler_is_restored_and_each_trial_starts_from_it(device):
+    model, rates = nn.Linear(64, 64).to(device), set()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+
+    def step(size):
+        rates.add(scheduler.get_last_lr()[0])
+        model(torch.ones(size, 64, device=device)).sum().backward()
+        optimizer.step()
+        scheduler.step()
+
+    size = tc.memory.max_batch_size(step, scheduler=scheduler, budget=2**16, margin=0)
+    assert rates == {0.5, 0.25} and scheduler.last_epoch == 0 and model.weight.grad is None
+    with tc.memory.limit(2**16):
+        step(size), step(size)
+        with pytest.raises(torch.OutOfMemoryError):
+            step(size + 1)
+
+
+class Keywords(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, *, x):
+        return self.layer(x)
+
+
+SHAPES = {
+    "padded": lambda size, length: (size, length, 4),
+    "time-first": lambda size, length: (length, size, 4),
+    "packed": lambda size, length: (size * length, 4),
 }
 
 
-def gradients(model):
-    return [parameter.grad for parameter in model.parameters()]
+@pytest.mark.parametrize("layout", SHAPES)
+def test_samples_of_uneven_length_get_a_warning_and_even_ones_none(layout):
+    model = Keywords()
 
-
-@pytest.mark.parametrize("name", LOSSES)
-def test_chunks_give_the_full_batchs_gradient(name):
-    loss, y, passes = LOSSES[name]
-    whole, x, rows = nn.Linear(5, 3), torch.randn(10, 5, requires_grad=True), []
-    chunked = copy.deepcopy(whole)
-    chunked.register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
-    (wanted := loss(whole(x.sin()), y)).backward()
-    for_x, x.grad = x.grad, None
-    value = tc.memory.backward_in_chunks(chunked, x.sin(), y, loss=loss, chunk_size=4)
-    assert value == pytest.approx(wanted.item(), rel=1e-5) and max(rows) == 4
-    assert (len(rows) > 3) == (passes == 2)
-    torch.testing.assert_close([*gradients(chunked), x.grad], [*gradients(whole), for_x])
-
-
-def test_two_passes_use_the_same_dropout_masks():
-    model, x = nn.Sequential(nn.Linear(5, 8), nn.Dropout(), nn.Linear(8, 3)), torch.randn(10, 5)
-    twin = copy.deepcopy(model)
-    torch.manual_seed(1)
-    torch.cat([twin(part) for part in x.split(4)]).var().backward()
-    torch.manual_seed(1)
-    tc.memory.backward_in_chunks(model, x, None, loss=lambda o, _: o.var(), chunk_size=4)
-    torch.testing.assert_close(gradients(model), gradients(twin))
-
-
-def test_running_out_in_backward_halves_the_chunks_and_keeps_earlier_gradients():
-    model = nn.Sequential(nn.Linear(8, 512), nn.Tanh(), nn.Linear(512, 1))
-    x, y = torch.randn(256, 8), torch.randn(256, 1)
-    F.mse_loss(model(x), y).backward()
-    twice = [2 * gradient for gradient in gradients(model)]
-    with tc.memory.limit(1.2 * 2**20):
-        loss = F.mse_loss(model(x), y)
-        with pytest.raises(torch.OutOfMemoryError):
-            torch.autograd.grad(loss, model[0].weight)
-        del loss
-        tc.memory.backward_in_chunks(model, x, y, loss=F.mse_loss)
-    torch.testing.assert_close(gradients(model), twice)
-    with pytest.raises(torch.OutOfMemoryError, match="one row"), tc.memory.limit(9000):
-        tc.memory.backward_in_chunks(model, x, y, loss=F.mse_loss)
-    torch.testing.assert_close(gradients(model), twice)
-
-
-def test_batch_norm_is_said_not_to_be_equivalent():
-    with pytest.warns(UserWarning, match="not equivalent.*BatchNorm"):
-        x = torch.randn(8, 3)
-        tc.memory.backward_in_chunks(nn.BatchNorm1d(3), x, x, loss=F.mse_loss, chunk_size=4)
-
-
-@pytest.mark.parametrize(
-    ("rows", "loss", "words"),
-    [(3, F.mse_loss, "3, 4 rows"), (4, nn.MSELoss(reduction="none"), "one number"), (4, 1, "loss")],
-)
-def test_chunks_refuse(rows, loss, words):
-    with pytest.raises(tc.ClinicError, match=words):
-        tc.memory.backward_in_chunks(
-            nn.Linear(1, 1), torch.ones(4, 1), torch.ones(rows, 1), loss=loss
+    def search(*lengths):
+        drawn = itertools.cycle(lengths)
+        return tc.memory.max_batch_size(
+            lambda size: model(x=torch.ones(SHAPES[layout](size, next(drawn)))),
+            budget=20 * 2 * 16 * 50,
+            margin=0,
         )
+
+    with pytest.warns(UserWarning, match="uneven length.*longest"):
+        search(11, 30, 50)
+    with warnings.catch_warnings(action="error"):
+        assert search(50) == 20
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_running_out_inside_torchscript_counts():
+    plain = nn.Sequential(nn.Linear(8, 64), nn.Tanh())
+    scripted = torch.jit.script(plain)
+    with pytest.raises(torch.OutOfMemoryError, match="simulated"), tc.memory.limit(1000):
+        scripted(torch.ones(8, 8))
+    with pytest.raises(RuntimeError) as other, tc.memory.limit(1000):
+        scripted(torch.ones(8, 3))
+    assert not isinstance(other.value, torch.OutOfMemoryError)
+    size = tc.memory.max_batch_size(lambda n: scripted(torch.ones(n, 8)), budget=2**14, margin=0)
+    assert size == 2**14 // (4 * (8 + 64 + 64))

@@ -1,5 +1,7 @@
 import copy
 import itertools
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -140,3 +142,31 @@ def test_the_limit_strikes_in_forward_backward_and_step(budget, phase):
 def test_a_bad_limit_is_refused(bad):
     with pytest.raises(tc.ClinicError, match="number of bytes"), tc.memory.limit(bad):
         pass
+
+
+def test_forward_and_backward_count_on_any_device(device):
+    weight = torch.ones(KIB, device=device, requires_grad=True)
+    with tc.memory.track(history=True) as usage:
+        weight.exp().sum().backward()
+    assert usage.to_dict() == {"peak": 8 * KIB + 8, "current": 4 * KIB, "history": usage.history}
+
+
+FIRST_USE = """
+import random, torch, torchclinic as tc
+graphs, state = [], random.getstate()
+with tc.memory.track():
+    torch.ones(1)
+    assert random.getstate() == state
+    compiled = torch.compile(lambda x: x.sin() + 1, backend=lambda g, _: graphs.append(g) or g)
+    compiled(torch.ones(2))
+with tc.memory.limit(2**20):
+    compiled(torch.ones(2))
+assert not graphs
+compiled(torch.ones(2))
+assert len(graphs) == 1
+"""
+
+
+@pytest.mark.slow
+def test_code_that_ran_in_a_block_still_compiles_afterwards():
+    subprocess.run([sys.executable, "-c", FIRST_USE], check=True)

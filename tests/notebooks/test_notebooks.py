@@ -96,6 +96,7 @@ def test_every_belief_gets_a_verdict(name):
     assert marks and marks == [("Belief", ""), ("", "Verdict")] * (len(marks) // 2)
 
 
+@pytest.mark.slow
 @each_notebook
 def test_each_stub_fits_its_check(name):
     wanted = exercises.of_chapter(name[:2])

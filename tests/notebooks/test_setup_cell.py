@@ -1,9 +1,10 @@
 """The first cell of every notebook, with pip replaced by a recorder."""
 
+import importlib.metadata
 import importlib.util
 import subprocess
 from pathlib import Path
-from unittest import mock
+from types import SimpleNamespace
 
 import nbformat
 import pytest
@@ -14,15 +15,22 @@ CELLS = {
 }
 
 
-def pip_installs(source="", present=False, status=0):
+def pip_installs(source="", present=False, status=0, pyarrows=()):
+    """All that the cell asks pip to install."""
     (cell,) = CELLS
-    reply = subprocess.CompletedProcess([], status, b"", b"pip's own words")
-    with (
-        mock.patch.object(importlib.util, "find_spec", return_value=present or None),
-        mock.patch.object(subprocess, "run", return_value=reply) as run,
-    ):
+    wanted = []
+    installed = {"pyarrow": [SimpleNamespace(version=version) for version in pyarrows]}
+
+    def run(command, **options):
+        wanted.extend(command[command.index("install") + 1 :])
+        return subprocess.CompletedProcess(command, status, b"", b"pip's own words")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(importlib.util, "find_spec", lambda name: present or None)
+        patch.setattr(importlib.metadata, "distributions", lambda name: iter(installed[name]))
+        patch.setattr(subprocess, "run", run)
         exec(cell.replace('SOURCE = ""', f"SOURCE = {source!r}"), {})
-    return [call.args[0][-1] for call in run.call_args_list]
+    return wanted
 
 
 def test_it_is_the_same_everywhere_and_does_nothing_where_installed():
@@ -41,6 +49,11 @@ def test_a_git_url(source):
 
 def test_the_bare_name_never_reaches_the_package_index():
     assert pip_installs("torchclinic") == ["git+torchclinic"]
+
+
+def test_pip_is_told_to_keep_the_pyarrow_that_python_would_import():
+    wanted = pip_installs("file:///course", pyarrows=["18.1.0", "9.0.0"])
+    assert wanted == ["git+file:///course", "pyarrow==18.1.0"]
 
 
 def test_an_uploaded_wheel_and_a_failed_install():

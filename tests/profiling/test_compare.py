@@ -1,6 +1,7 @@
 """`compare` on a simulated clock, so that no test depends on how busy the machine is."""
 
 import gc
+import json
 import random
 
 import pytest
@@ -95,3 +96,38 @@ def test_an_interruption_while_calibrating_leaves_the_samples_equally_long(clock
 
     tc.profiling.compare({name: clock.taking(lambda name=name: costing(name)) for name in calls})
     assert abs(calls["a"] - calls["b"]) < 20 < calls["a"] / 10
+
+
+def test_the_whole_result_turns_into_json(clock):
+    result = tc.profiling.compare({"a": clock.taking(1), 2: clock.taking(0.5)}, seconds=0)
+    whole = json.loads(json.dumps(result.to_dict(), allow_nan=False))
+    assert (whole["baseline"], list(whole["timings"])) == ("a", ["a", "2"])
+    assert whole["timings"]["2"] == {
+        "seconds": 0.5,
+        "speedup": 2,
+        "interval": [2, 2],
+        "verdict": "faster",
+        "samples": [0.5] * 8,
+    }
+
+
+def test_it_waits_for_the_device_and_leaves_its_generator_alone(device, clock, monkeypatch):
+    queue, synchronize = [], torch.accelerator.synchronize
+
+    def launch(seconds):
+        torch.rand(3, device=device)
+        queue.append(seconds)
+        clock.now += seconds if device.type == "cpu" else 1e-4
+
+    def drain(*args):
+        synchronize(*args)
+        clock.now += sum(queue)
+        queue.clear()
+
+    if device.type != "cpu":
+        monkeypatch.setattr(torch.accelerator, "synchronize", drain)
+    wanted = torch.rand(3, device=device)
+    torch.manual_seed(0)
+    result = tc.profiling.compare({"a": lambda: launch(0.2), "b": lambda: launch(0.1)})
+    assert [each.seconds for each in result.values()] == pytest.approx([0.2, 0.1], rel=0.01)
+    assert torch.equal(torch.rand(3, device=device), wanted)

@@ -25,11 +25,15 @@ def test_profiles_and_their_traces_give_the_same_difference(profiles):
         found = tc.profiling.difference(before, after)
         assert str(found) == "3 more aten::mul (0 -> 3)\n1 fewer aten::sin (2 -> 1)"
         assert dict(found) == {"aten::mul": 3, "aten::sin": -1}
+    whole = json.loads(json.dumps(found.to_dict()))
+    assert whole["changes"] == dict(found) and whole["before"] == {"aten::sin": 2}
+    assert whole["after"] == {"aten::sin": 1, "aten::mul": 3}
     assert not tc.profiling.difference(profiles[0], "a.json")
     with pytest.raises(tc.ClinicError, match="finished profile"):
         tc.profiling.difference(profile(), "a.json")
 
 
+@pytest.mark.slow
 def test_the_command_merges_and_the_timeline_draws_each_row(profiles):
     assert main(["trace", "merge", "a.json", "$cost^$=b.json", "-o", "out.json"]) == 0
     axes = tc.profiling.timeline("out.json", highlight="aten::mul").figure.axes[0]

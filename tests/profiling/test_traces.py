@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch.profiler import profile
 
 import torchclinic as tc
+from torchclinic.cli import main
 
 
 def events(start=1000):
@@ -39,13 +41,16 @@ def test_every_form_gets_its_own_aligned_row_and_flows():
         "gzipped": gzip.compress(encoded(events(5.5))),
         "bom": encoded(events(), "utf-8-sig"),
         "utf16": encoded(events(), "utf-16"),
-        "text_times": encoded([{**event, "ts": str(event["ts"])} for event in events()]),
+        "text_times": encoded(
+            [{**event, "ts": str(event["ts"]), "dur": "5"} for event in events()]
+        ),
     }
     merged = json.loads(merge(**forms).read_text())["traceEvents"]
     assert list(rows(merged)) == list(forms) and len(set(rows(merged).values())) == len(forms)
     for pid in rows(merged).values():
         own = [event for event in merged if event["pid"] == pid and event["ph"] != "M"]
         assert [event["ts"] for event in own] == [0, 1, 3] and own[1]["id"] == own[2]["id"]
+        assert own[0]["dur"] == 5
     assert len({event["id"] for event in merged if "id" in event}) == len(forms)
 
 
@@ -103,3 +108,42 @@ def test_size_is_limited_once_unpacked(pack):
     Path("big.json").write_bytes(pack(encoded(events() * 100)))
     with pytest.raises(tc.ClinicError, match=r"more than 2\.0 KiB"):
         tc.profiling.merge_traces({"big": "big.json"}, "out.json", max_bytes=2048)
+
+
+READERS = {
+    "merge": lambda path: tc.profiling.merge_traces({"a": path}, "out.json"),
+    "timeline": tc.profiling.timeline,
+    "difference": lambda path: tc.profiling.difference(path, path),
+}
+
+
+@pytest.mark.skipif(os.name == "nt", reason="links and escape codes in names need POSIX")
+@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+def test_awkward_paths_are_read_or_refused_as_text(read, monkeypatch):
+    name = "t" * 250
+    Path(name).write_bytes(encoded([{**events()[1], "cat": "cpu_op"}]))
+    monkeypatch.setenv("HOME", os.getcwd())
+    read(f"~/{name}")
+
+    Path("\x1b[2J").symlink_to("\x1b[2J")
+    for path, words in {"\x1b[2J": r"\\x1b\[2J \(Too many", ".": "directory", "\0": "null"}.items():
+        with pytest.raises(tc.ClinicError, match=words):
+            read(path)
+
+    def denied(*args):  # root may read anything, whatever the mode
+        raise PermissionError(13, "Permission denied")
+
+    with pytest.raises(tc.ClinicError, match="you may read it"), monkeypatch.context() as patch:
+        patch.setattr(Path, "open", denied)
+        read(name)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="links and escape codes in names need POSIX")
+def test_the_command_takes_awkward_paths(monkeypatch, capsys):
+    monkeypatch.setenv("HOME", os.getcwd())
+    Path("lr=1.json").write_bytes(encoded(events()))
+    assert main(["trace", "merge", "~/lr=1.json", "-o", "~/\x1b[2J.json"]) == 0
+    assert list(rows(json.loads(Path("\x1b[2J.json").read_text())["traceEvents"])) == ["lr=1"]
+    Path("loop").symlink_to("loop")
+    assert main(["trace", "merge", "lr=1.json", "-o", "loop", "--force"]) == 2
+    assert "\x1b" not in "".join(capsys.readouterr())

@@ -19,6 +19,7 @@ def mlp():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "size", "most"),
     [

@@ -4,8 +4,10 @@ import lightning
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from torch import nn
 from torchvision.models import resnet18
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import torchclinic as tc
 from torchclinic import course
@@ -16,6 +18,20 @@ def test_timms_resnet18_loads_into_torchvisions():
     report = tc.checkpoints.load(model, course.output_dir("downloads"))
     assert [finding.code for finding in report.findings] == ["loaded"]
     torch.testing.assert_close(dict(model.state_dict()), weights, rtol=0, atol=0)
+
+
+def test_smollm2_loads_unless_it_is_on_the_meta_device():
+    files = ["config.json", "model.safetensors"]
+    folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
+    config, tokens = AutoConfig.from_pretrained(folder), torch.arange(100, 116)[None]
+    with torch.device("meta"):
+        empty = AutoModelForCausalLM.from_config(config)
+    with pytest.raises(tc.ClinicError, match=r"real device.*inv_freq"):
+        tc.checkpoints.load(empty, folder)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    tc.checkpoints.load(model, folder)
+    wanted = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    torch.testing.assert_close(model(tokens).logits, wanted(tokens).logits)
 
 
 class Task(lightning.LightningModule):

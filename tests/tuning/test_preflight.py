@@ -1,10 +1,14 @@
 """None of these starts Ray."""
 
+import importlib
+import logging
+import subprocess
 import sys
 import threading
+from collections import UserDict
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,17 +17,20 @@ import torch
 from ray import tune
 
 import torchclinic as tc
+from torchclinic._core.compat import ray as compat
+
+pytestmark = pytest.mark.slow
 
 
 def found(trainable=lambda config: None, **options):
-    with mock.patch.object(ray, "init", side_effect=AssertionError("it must not start Ray")):
-        findings = tc.tuning.preflight(trainable, **options).findings
+    findings = tc.tuning.preflight(trainable, **options).findings
     return [(f.code, f.severity, *f.names) for f in findings]
 
 
 @pytest.fixture(autouse=True)
-def _no_card(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+def _no_card_and_no_cluster(monkeypatch):
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("it must not start Ray"))
+    monkeypatch.setattr(compat, "gpu_count", lambda: 0)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
 
 
@@ -53,8 +60,16 @@ def test_resources_are_read_from_the_trainable():
     assert found(resources=lambda config: {}) == [("resources-vary", "info")]
 
 
+def test_the_first_call_of_a_process_draws_no_random_number():
+    program = (
+        "import random, torchclinic as tc; state = random.getstate();"
+        "tc.tuning.preflight(print); assert random.getstate() == state"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_a_gpu_that_nobody_asks_for(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(compat, "gpu_count", lambda: 1)
     assert found() == [("gpu-not-requested", "warning")]
     assert found(resources={"gpu": 0.25}) == []
 
@@ -76,11 +91,12 @@ def test_a_captured_array_is_named_however_it_is_reached():
         partial(lambda config, table: 0, table=table),
         lambda config, table=table: 0,
         tune.with_parameters(lambda config, n: table, n=1),
-        in_main["trial"],
         Trial,
     ):
         assert found(trainable) == [("large-capture", "error", "table")]
+    assert found(in_main["trial"])[0] == ("large-capture", "error", "table")
     assert found(tune.with_parameters(lambda config, data: 0, data=table)) == []
+    assert found(tune.with_parameters(lambda config, data: table, data=table))[0][2] == "table"
     first, second = [part := table[: 6 * 10**7]], [part]
     assert found(lambda config: (first, second))[0][1] == "warning"
     assert found(param_space={"x": table[: 2 * 10**7]})[0][1] == "warning"
@@ -105,6 +121,84 @@ def test_relative_paths():
     assert found(lambda config: Path("data")) == [("relative-path", "warning", "data")]
     assert found(storage_path="runs") == [("relative-storage", "error", "runs")]
     assert found(storage_path=path.resolve() / "runs")[0][0] == "storage-unwritable"
+
+
+def test_text_that_only_looks_like_a_path():
+    Path("data").mkdir()
+    Path("model.pt").touch()
+    log, vocabulary = logging.getLogger("data"), ["data", *(f"word{n}" for n in range(200))]
+
+    def trial(config, data):
+        """data"""
+        torch.save({"data": config.get("data")}, "model.pt")
+        with open("model.pt", mode="wb"), open("model.pt", "a"):
+            return f"{data}data", config["set"] in ("data", "other"), log, vocabulary
+
+    assert found(tune.with_parameters(trial, data=3)) == []
+
+
+def test_paths_are_found_in_any_container_and_any_kind_of_code():
+    Path("rows.csv").touch()
+
+    @dataclass(slots=True)
+    class Settings:
+        files: object
+
+    class Trial(tune.Trainable):
+        @staticmethod
+        def read(model):
+            return tc.checkpoints.load(model, "rows.csv")
+
+    class Reader(torch.nn.Module):
+        def forward(self):
+            return open("rows.csv")
+
+    loop = UserDict(a=[[["rows.csv"]]])
+    loop["again"] = loop
+    for held in (Settings(loop), Trial, {"read": lambda: open("rows.csv")}):  # noqa: SIM115
+        assert found(lambda config, held=held: 0) == [("relative-path", "error", "rows.csv")]
+    model = torch.nn.Sequential(Reader())
+    assert found(lambda config: model) == [("relative-path", "error", "rows.csv")]
+
+
+def test_a_dataset_of_many_files_is_not_listed_whole():
+    for file in (files := [Path(f"{n}.png") for n in range(20)]):
+        file.touch()
+    assert found(lambda config: files) == [("relative-path", "error", f"{n}.png") for n in range(3)]
+
+
+def test_an_imported_function_is_read_but_carries_nothing(monkeypatch):
+    Path("rows.csv").touch()
+    Path("unused.csv").touch()
+    Path("my_trials.py").write_text(
+        "import functools\n"
+        "FILE, UNUSED, TABLE = 'rows.csv', 'unused.csv', bytes(2 * 10**7)\n"
+        "@functools.cache\n"
+        "def read(): return open(FILE), TABLE\n"
+        "def trial(config): return read()\n"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    trial = importlib.import_module("my_trials").trial
+    assert found(trial) == [("relative-path", "error", "rows.csv")]
+
+
+def test_a_cell_is_read_and_code_without_source_is_reported():
+    from IPython.core.compilerop import CachingCompiler
+
+    Path("rows.csv").touch()
+    code, namespace = "def trial(config): return open('rows.csv')", {"__name__": "__main__"}
+    exec(compile(code, CachingCompiler().cache(code), "exec"), namespace)
+    assert found(namespace["trial"]) == [("relative-path", "error", "rows.csv")]
+    exec(compile(code, "<stdin>", "exec"), namespace)
+    assert found(namespace["trial"]) == [("source-unavailable", "info", "trial")]
+
+
+def test_storage_in_the_home_folder(tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    assert found(storage_path="~/runs") == [] and not list(tmp_path.iterdir())
+    Path("file").touch()
+    assert found(storage_path="~/file/runs")[0][0] == "storage-unwritable"
 
 
 def test_a_module_from_a_path_edit(monkeypatch):
@@ -133,7 +227,9 @@ def test_spaces_that_a_searcher_would_change():
     assert found(param_space={"n": tune.grid_search([1])}, search_alg=TuneBOHB())[0][1] == "error"
 
 
-@pytest.mark.parametrize("options", [{"trainable": 3}, {"param_space": [1]}, {"resources": 2}])
+@pytest.mark.parametrize(
+    "options", [{"trainable": 3}, {"param_space": [1]}, {"resources": 2}, {"storage_path": 3}]
+)
 def test_bad_arguments(options):
     with pytest.raises(tc.ClinicError):
         found(**options)

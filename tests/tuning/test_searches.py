@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+pytestmark = pytest.mark.slow
 PROGRAM = Path(__file__).with_name("searches.py")
 LOOPBACK_UP = (
     "import fcntl, os, socket, struct, sys;"
@@ -27,8 +28,9 @@ IN_A_NAMESPACE = ["unshare", "--map-root-user", "--net", sys.executable, "-c", L
 @pytest.fixture
 def home(monkeypatch):
     """Short, because Ray's sockets go in it."""
-    with tempfile.TemporaryDirectory(prefix="h", ignore_cleanup_errors=True) as folder:
-        for name in ("HOME", "TMPDIR"):
+    parent = "/tmp" if sys.platform == "darwin" else None
+    with tempfile.TemporaryDirectory(prefix="h", dir=parent, ignore_cleanup_errors=True) as folder:
+        for name in ("HOME", "USERPROFILE", "TMPDIR"):
             monkeypatch.setenv(name, folder)
         monkeypatch.delenv("RAY_ADDRESS", raising=False)
         yield Path(folder)
@@ -67,6 +69,7 @@ def is_gone(process):
     return True
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Ray does not support its test clusters there")
 def test_a_search_outlives_its_worker_node(home, monkeypatch):
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchclinic._calling import tensors_in
-from torchclinic._origins import running_line
+from torchclinic._core.compat.dispatch import TorchDispatchMode
+from torchclinic._core.containers import tensors_in
+from torchclinic._core.source_lines import running_line
+from torchclinic._core.tensors import dense_parts, untransformed
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,9 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def is_bad(tensor: Tensor) -> bool:
     """Whether it holds NaN or infinity. The sum is a quick first test."""
-    if not (_is_plain(tensor) and tensor.is_floating_point()):
+    if not (_is_plain(tensor) and tensor.is_floating_point() and tensor.element_size() > 1):
         return False
-    tensor = tensor.detach()
+    tensor = untransformed(tensor).detach()
     return not math.isfinite(tensor.sum().item()) and not bool(tensor.isfinite().all())
 
 
@@ -53,7 +54,8 @@ class Operators(TorchDispatchMode):
         )
 
     def origin_of(self, tensor: Tensor) -> Origin | None:
-        return self._origins.get(tensor.untyped_storage())
+        origins = (self._origins.get(part.untyped_storage()) for part in dense_parts(tensor))
+        return next(filter(None, origins), None)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

@@ -1,4 +1,4 @@
-"""Describe a checkpoint, or the difference between two, with no model at hand."""
+"""Describe a checkpoint, with no model at hand."""
 
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchclinic._tensors import memory_of, same_values
+from torchclinic._core.files import PathLike
+from torchclinic._core.tensors import memory_of
 from torchclinic._text import counted, format_bytes, listed
 from torchclinic._wrappers import WRAPPER_STEPS
-from torchclinic.checkpoints.cleaning import clean, weight_entries
-from torchclinic.checkpoints.contents import Contents, Leaf, Steps, label, open_checkpoint
-from torchclinic.checkpoints.reading import PathLike
+from torchclinic.checkpoints.fixing import weight_entries
+from torchclinic.checkpoints.key_names import Steps, label
+from torchclinic.checkpoints.stage1_read import read
+from torchclinic.checkpoints.stage2_find_weights import Contents, Leaf, find_weights
 from torchclinic.report import Finding, Report
 
 
@@ -44,7 +46,7 @@ class Inspection(Report):
 
 def inspect(path: PathLike) -> Inspection:
     """Say what a checkpoint holds. The tensors of zip and safetensors files are not read."""
-    return Inspection(open_checkpoint(path))
+    return Inspection(find_weights(read(path, values=False)))
 
 
 def _describe(place: Steps, leaves: list[Leaf]) -> Iterator[Finding]:
@@ -91,42 +93,3 @@ def _brief(value: Any) -> str:
         return str(value)[:60]
     is_short = isinstance(value, int) and value.bit_length() < 200
     return str(value) if is_short else f"<{type(value).__name__.removeprefix('Stored')}>"
-
-
-def diff(first: PathLike, second: PathLike, *, keys: tuple[str | None, str | None]) -> Report:
-    """Compare the weights of two files, wrappers aside. Each kind of difference is a warning."""
-    (a, _), (b, _) = (
-        clean(open_checkpoint(path), key) for path, key in zip((first, second), keys, strict=True)
-    )
-    differences: dict[str, list[str]] = {"shape": [], "dtype": [], "values": []}
-    largest = 0.0
-    for key in filter(b.__contains__, a):
-        ours, theirs = a[key], b[key]
-        if not all(isinstance(v, Tensor) and not v.is_meta for v in (ours, theirs)):
-            if repr(ours) != repr(theirs):
-                differences["values"].append(key)
-        elif ours.shape != theirs.shape:
-            differences["shape"].append(key)
-        elif ours.dtype != theirs.dtype:
-            differences["dtype"].append(key)
-        elif not same_values(ours, theirs):
-            differences["values"].append(key)
-            if ours.is_floating_point():
-                gap = (ours.to_dense().double() - theirs.to_dense().double()).abs()
-                largest = max(largest, gap.nan_to_num(torch.inf).max().item())
-
-    by_most = f" The largest difference is {largest:.3g}." if largest else ""
-    sentences = {
-        "only-in-first": ([key for key in a if key not in b], f"only in {first}."),
-        "only-in-second": ([key for key in b if key not in a], f"only in {second}."),
-        "shape-differs": (differences["shape"], "with another shape."),
-        "dtype-differs": (differences["dtype"], "with another dtype."),
-        "values-differ": (differences["values"], f"with other values.{by_most}"),
-    }
-    findings = [
-        Finding(code, "warning", f"{counted(len(names), 'tensor')} {ending}", names=tuple(names))
-        for code, (names, ending) in sentences.items()
-        if names
-    ]
-    same = Finding("same", "info", f"All {counted(len(a), 'tensor')} are equal, wrappers aside.")
-    return Report(findings or [same], title="Diff")

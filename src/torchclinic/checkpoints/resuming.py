@@ -7,12 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchclinic._optimizers import PER_GROUP, check_types, held, nested_schedulers, wrong_shapes
+from torchclinic._core.arguments import check_types
+from torchclinic._core.compat.optimizers import INNER_SCHEDULERS, LAST_LR
+from torchclinic._core.optimizers import PER_GROUP, held, innermost, nested_schedulers, wrong_shapes
 from torchclinic._text import counted, listed
 from torchclinic._wrappers import bare_name
-from torchclinic.checkpoints import layout
-from torchclinic.checkpoints.contents import Contents
-from torchclinic.checkpoints.layers import by_core
+from torchclinic.checkpoints import file_format
+from torchclinic.checkpoints.dtype_conversion import what_is_lost
+from torchclinic.checkpoints.key_names import by_core
+from torchclinic.checkpoints.stage2_find_weights import Contents
+from torchclinic.checkpoints.stage3_match import Match
 from torchclinic.report import ClinicError
 
 Saved = dict[str, Any]
@@ -31,11 +35,19 @@ def check_training_parts(model: nn.Module, optimizer: Optimizer | None, schedule
         check_types(model, optimizer, scheduler)
     if scheduler is None:
         return
-    if optimizer is None or any(s.optimizer is not optimizer for s in nested_schedulers(scheduler)):
+    driven = {innermost(each.optimizer) for each in nested_schedulers(scheduler)}
+    if optimizer is None or driven != {innermost(optimizer)}:
         raise ClinicError(
             "A scheduler's current rate lives in its optimizer, so pass that same optimizer as "
             "`optimizer=`. If it holds an old one, `tc.optim.rebind` repoints it."
         )
+
+
+def class_name(part: Any) -> str:
+    """Of an optimizer or a scheduler, inside any wrapper such as Accelerate's."""
+    if isinstance(part, Optimizer):
+        return type(innermost(part)).__name__
+    return type(part if part is None else nested_schedulers(part)[0]).__name__
 
 
 def group_names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
@@ -51,14 +63,14 @@ def group_names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
 
 
 def fit_optimizer(
-    contents: Contents, model: nn.Module, optimizer: Optimizer, prefix: tuple[str, ...]
+    contents: Contents, model: nn.Module, optimizer: Optimizer, match: Match
 ) -> tuple[Saved, list[int], bool]:
     """A state dict for `optimizer`, the saved group behind each of its own, and whether by name."""
     names = group_names(model, optimizer)
     fitting, refusals = {}, []
     for place, saved in _entries(contents, "optimizer", optimizer).items():
         try:
-            fitting[place] = _fit(saved, optimizer, names, _aliases(model), prefix)
+            fitting[place] = _fit(saved, innermost(optimizer), names, _aliases(model), match)
         except _Misfit as misfit:
             refusals.append(str(misfit))
     if len(fitting) > 1:
@@ -80,11 +92,11 @@ def fit_scheduler(contents: Contents, scheduler: Any, optimizer: Saved, order: l
     fitting = [_reordered(saved, order) for saved in entries.values() if _same_kind(saved, own)]
     if len(fitting) > 1:  # as for a GAN: take the one that set this optimizer's rates
         rates = [group["lr"] for group in optimizer["param_groups"]]
-        fitting = list({repr(s): s for s in fitting if s.get("_last_lr") == rates}.values())
+        fitting = list({repr(s): s for s in fitting if s.get(LAST_LR) == rates}.values())
     if len(fitting) != 1:
         raise ClinicError(
             f"{contents.path} has {counted(len(fitting), 'scheduler')} of the kind of this "
-            f"{type(scheduler).__name__}, and a resume needs one. Build it as it was built before, "
+            f"{class_name(scheduler)}, and a resume needs one. Build it as it was built before, "
             "or leave `scheduler=` out."
         )
     return fitting[0]
@@ -94,14 +106,15 @@ def _entries(contents: Contents, part: str, live: object) -> dict[str, Saved]:
     found = contents.optimizers if part == "optimizer" else contents.schedulers
     if contents.is_ours:
         found = {part: contents.root[part]} if contents.root[part] is not None else {}
-        if found and (kind := contents.root["classes"][part]) != type(live).__name__:
+        kind = contents.root["classes"][part]
+        if found and kind not in (class_name(live), type(live).__name__):
             raise ClinicError(
                 f"{contents.path} was saved with {listed([kind])}, but this {part} is "
-                f"{type(live).__name__}. Build the same kind. {_WEIGHTS_ONLY}"
+                f"{class_name(live)}. Build the same kind. {_WEIGHTS_ONLY}"
             )
     if not found:
         raise ClinicError(f"{contents.path} holds no {part} state. Leave `{part}=` out.")
-    return {place: layout.decode(saved) for place, saved in found.items()}
+    return {place: file_format.decode(saved) for place, saved in found.items()}
 
 
 class _Misfit(Exception):
@@ -120,7 +133,7 @@ def _fit(
     optimizer: Optimizer,
     names: list[list[str]],
     aliases: Mapping[str, str],
-    prefix: tuple[str, ...],
+    match: Match,
 ) -> tuple[Saved, list[int], bool]:
     groups = saved["param_groups"]
     if len(groups) != len(names):
@@ -128,7 +141,7 @@ def _fit(
     stored = [group.get("param_names", group["params"]) for group in groups]
     by_name = all(isinstance(name, str) for group in stored for name in group)
     if by_name:
-        ours = _in_our_names([name for group in stored for name in group], aliases, prefix)
+        ours = _in_our_names([name for group in stored for name in group], aliases, match.prefix)
         stored = [[ours[name] for name in group] for group in stored]
     elif list(map(len, stored)) == list(map(len, names)):
         stored = names
@@ -154,13 +167,25 @@ def _fit(
         positions = list(range(position, position := position + len(own)))
         for number, name, parameter in zip(positions, own, live["params"], strict=True):
             if state := saved["state"].get(keys[name]):
-                if wrong_shapes(state, parameter):
-                    raise _Misfit(f"its state for {listed([name])} has another shape")
+                _check_state(state, match.target.once_cut(parameter), listed([name]))
                 fitted["state"][number] = state
         settings = {key: value for key, value in group.items() if key != "param_names"}
+        for key, value in settings.items():  # a rate that is a tensor stays on its device
+            if isinstance(value, Tensor) and isinstance(live.get(key), Tensor):
+                settings[key] = value.to(live[key].device)
         settings.update({k: live[k] for k in (*_MACHINE_SETTINGS, "param_names") if k in live})
         fitted["param_groups"].append({**settings, "params": positions})
     return fitted, order, by_name
+
+
+def _check_state(state: Saved, parameter: Tensor, name: str) -> None:
+    if wrong_shapes(state, parameter):
+        raise _Misfit(f"its state for {name} has another shape")
+    # torch casts all but `step` to the parameter's dtype.
+    for key, value in state.items():
+        is_cast = key != "step" and isinstance(value, Tensor) and parameter.is_floating_point()
+        if is_cast and value.is_floating_point() and (lost := what_is_lost(value, parameter.dtype)):
+            raise _Misfit(f"its {listed([key])} for {name} is {lost}")
 
 
 def _in_our_names(
@@ -193,7 +218,7 @@ def _same_kind(saved: Saved, own: Saved) -> bool:
     def settings(state: Saved) -> set[str]:
         return {key for key in state if not key.startswith("_") and key != "verbose"}
 
-    inner, own_inner = saved.get("_schedulers", []), own.get("_schedulers", [])
+    inner, own_inner = saved.get(INNER_SCHEDULERS, []), own.get(INNER_SCHEDULERS, [])
     return (
         settings(saved) == settings(own)
         and len(inner) == len(own_inner)
@@ -207,6 +232,6 @@ def _reordered(saved: Saved, order: list[int]) -> Saved:
     for name in PER_GROUP:
         if isinstance(state.get(name), list) and len(state[name]) == len(order):
             state[name] = [state[name][index] for index in order]
-    if "_schedulers" in state:
-        state["_schedulers"] = [_reordered(inner, order) for inner in state["_schedulers"]]
+    if INNER_SCHEDULERS in state:
+        state[INNER_SCHEDULERS] = [_reordered(inner, order) for inner in state[INNER_SCHEDULERS]]
     return state

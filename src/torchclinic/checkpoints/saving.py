@@ -1,21 +1,21 @@
 """Write a checkpoint that loads anywhere, whole or not at all."""
 
 from collections import OrderedDict
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchclinic._files import replacing
-from torchclinic._optimizers import check_types
-from torchclinic._tensors import has_values
+from torchclinic._core.arguments import check_types
+from torchclinic._core.compat.state_dicts import metadata_of, set_metadata
+from torchclinic._core.files import PathLike, as_path, write_torch
+from torchclinic._core.random_state import random_state
+from torchclinic._core.tensors import has_values
 from torchclinic._text import listed
 from torchclinic._wrappers import bare_name
-from torchclinic.checkpoints import layout
-from torchclinic.checkpoints.reading import PathLike, as_path
-from torchclinic.checkpoints.resuming import check_training_parts, group_names
+from torchclinic.checkpoints.file_format import MARKER, VERSION, Encoder
+from torchclinic.checkpoints.meta_and_dtensors import refuse_dtensors
+from torchclinic.checkpoints.resuming import check_training_parts, class_name, group_names
 from torchclinic.plan import Plan, require_plan
 from torchclinic.report import ClinicError
 
@@ -31,9 +31,9 @@ def save(
 ) -> None:
     """Save the model under wrapper-free keys, with what a resume needs and any `extra`.
 
-    An earlier file at `path` is replaced only once the new one is complete. The result opens with
-    plain `torch.load(path, weights_only=True)`, and its weights are under "model". A model from
-    `tc.pruning.shrink` knows its own `plan`, with which `load` reshapes a full-size one.
+    An earlier file at `path` is replaced only once the new one is complete. It opens on any
+    machine with `torch.load(path, weights_only=True)`, and its weights are under "model". A model
+    from `tc.pruning.shrink` knows its own `plan`, with which `load` reshapes a full-size one.
     """
     check_types(model)
     check_training_parts(model, optimizer, scheduler)
@@ -43,26 +43,18 @@ def save(
             "`save` writes torch's format, so name the file .pt. To get the weights alone as "
             "safetensors afterwards, run `torchclinic checkpoint fix IN.pt OUT.safetensors`."
         )
-    checkpoint: dict[str, Any] = {layout.MARKER: layout.VERSION, "model": _bare_state(model)}
+    encoder = Encoder()
+    checkpoint: dict[str, Any] = {MARKER: VERSION, "model": _bare_state(model, encoder)}
     parts = {
         "optimizer": None if optimizer is None else _state_by_name(model, optimizer),
         "scheduler": None if scheduler is None else scheduler.state_dict(),
-        "classes": {"optimizer": type(optimizer).__name__, "scheduler": type(scheduler).__name__},
-        "random": layout.random_state(),
+        "classes": {"optimizer": class_name(optimizer), "scheduler": class_name(scheduler)},
+        "random": {"cuda": [], **random_state()},
         "plan": _plan_data(model, plan),
         "extra": extra,
     }
-    checkpoint.update({name: layout.encode(part, name) for name, part in parts.items()})
-    write(checkpoint, path)
-
-
-def write(checkpoint: object, path: Path, *, overwrite: bool = True) -> None:
-    with replacing(path, overwrite=overwrite) as file:
-        try:
-            torch.save(checkpoint, file)
-        except RuntimeError as error:  # how torch's zip writer reports a write that failed
-            cause = error.__context__
-            raise (cause if isinstance(cause, OSError) else OSError(str(error))) from None
+    checkpoint.update({name: encoder.encode(part, name) for name, part in parts.items()})
+    write_torch(checkpoint, path)
 
 
 def _plan_data(model: nn.Module, plan: Plan | None) -> dict[str, Any] | None:
@@ -83,19 +75,19 @@ def _plan_data(model: nn.Module, plan: Plan | None) -> dict[str, Any] | None:
     return chosen.without(wrong).to_dict()
 
 
-def _bare_state(model: nn.Module) -> dict[str, Any]:
+def _bare_state(model: nn.Module, encoder: Encoder) -> dict[str, Any]:
     state = model.state_dict()
+    refuse_dtensors(state, "saved")
     if empty := [key for key, v in state.items() if isinstance(v, Tensor) and not has_values(v)]:
         raise ClinicError(
             f"{listed(empty)} have no values yet. Run a lazy model once, or move one off the meta "
             "device, before you save it."
         )
     bare = OrderedDict(
-        (bare_name(model, key), layout.encode(value, key)) for key, value in state.items()
+        (bare_name(model, key), encoder.encode(value, key)) for key, value in state.items()
     )
     # A wrapper and its model end up with one name. The model comes later, so its version wins.
-    versions = getattr(state, "_metadata", {})
-    vars(bare)["_metadata"] = {bare_name(model, name): entry for name, entry in versions.items()}
+    set_metadata(bare, {bare_name(model, n): entry for n, entry in metadata_of(state).items()})
     return bare
 
 

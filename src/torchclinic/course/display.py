@@ -1,7 +1,9 @@
 """Small tables for the notebooks."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
+from torchclinic._core.plain_data import plain_data
 from torchclinic._text import table_html, table_text
 from torchclinic.report import ClinicError
 
@@ -11,6 +13,9 @@ class Table:
 
     def __init__(self, header: list[str], rows: list[list[str]]) -> None:
         self.header, self.rows = header, rows
+
+    def to_dict(self) -> dict[str, Any]:
+        return plain_data({"header": self.header, "rows": self.rows})
 
     def __repr__(self) -> str:
         return table_text(self.header, self.rows)

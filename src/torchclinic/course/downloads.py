@@ -8,6 +8,7 @@ from io import StringIO
 
 import torch
 
+from torchclinic._core.packages import require
 from torchclinic.course.workspace import output_dir
 from torchclinic.report import ClinicError
 
@@ -35,6 +36,7 @@ def downloading(what: str, offline_setting: str) -> Iterator[None]:
 
 def pretrained_resnet18() -> dict[str, torch.Tensor]:
     """ImageNet weights for torchvision's ResNet-18, from timm. Kept in `outputs/downloads`."""
+    require("safetensors", "Reading the ResNet-18 weights")
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 

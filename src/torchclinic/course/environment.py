@@ -2,18 +2,18 @@
 
 import os
 import platform
-import tempfile
 from collections.abc import Iterator
 from importlib import metadata
 
-import psutil
 import torch
-from packaging.requirements import Requirement
 
+from torchclinic._core.devices import accelerator
+from torchclinic._core.packages import install_command, require
 from torchclinic._text import format_bytes
 from torchclinic.course.workspace import output_dir
 from torchclinic.memory import gpus
 from torchclinic.report import ClinicError, Finding, Report
+from torchclinic.tuning.storage import probe_in
 
 _MEMORY_NEEDED = 4 * 2**30
 # Packages that only some chapters need, so that the rest of the course works without them.
@@ -34,13 +34,14 @@ _CHAPTERS_NEEDING = {
 
 def check_environment() -> Report:
     """Versions, device, memory and optional parts, with a remedy for whatever is amiss."""
-    findings = [*_packages(), _device(), _memory(), *_distributed(), *_output_folder()]
+    findings = [*_packages(), _device(), *_memory(), *_distributed(), *_output_folder()]
     return Report(findings, title="This machine")
 
 
 def _packages() -> Iterator[Finding]:
+    parse = require("packaging.requirements", "Checking this machine").Requirement
     versions = [f"Python {platform.python_version()}"]
-    for requirement in map(Requirement, metadata.requires("torchclinic") or ()):
+    for requirement in map(parse, metadata.requires("torchclinic") or ()):
         if requirement.marker is not None:  # an extra
             continue
         name = requirement.name
@@ -54,18 +55,19 @@ def _packages() -> Iterator[Finding]:
             if requirement.specifier.contains(version, prereleases=True):
                 continue
             code, problem = "package-old", f"{version} is older than the course expects"
+        command = install_command(f'"{requirement}"')
         yield Finding(
             code,
             "warning" if name in _CHAPTERS_NEEDING else "error",
             f"{name} {problem}. It is needed for {_CHAPTERS_NEEDING.get(name, 'every chapter')}.",
-            f'Run `%pip install "{requirement}"` in a cell, then restart the kernel.',
+            f"Run `%{command}` in a cell, then restart the kernel.",
         )
     yield Finding("versions", "info", ", ".join(versions) + ".")
 
 
 def _device() -> Finding:
-    if torch.cuda.is_available():
-        return Finding("device", "info", f"The chapters will use {torch.cuda.get_device_name()}.")
+    if (device := accelerator()) is not None:
+        return Finding("device", "info", f"The chapters will use {_name_of(device)}.")
     cards = gpus()
     absent = cards.status in ("no-nvidia-smi", "no-cards")
     message = f"The chapters will use the CPU ({os.cpu_count()} cores), which is enough."
@@ -74,13 +76,26 @@ def _device() -> Finding:
     return Finding("gpu-unusable", "warning", message, cards.note)
 
 
-def _memory() -> Finding:
+def _name_of(device: torch.device) -> str:
+    if ask := getattr(torch.get_device_module(device), "get_device_name", None):
+        return ask()
+    return f"{'the Apple GPU' if device.type == 'mps' else 'the accelerator'} ({device.type})"
+
+
+def _memory() -> Iterator[Finding]:
+    try:
+        import psutil
+    except ModuleNotFoundError:  # `_packages` says so
+        return
     memory = psutil.virtual_memory()
     message = f"{format_bytes(memory.available)} of {format_bytes(memory.total)} of memory is free."
     if memory.available >= _MEMORY_NEEDED:
-        return Finding("memory", "info", message)
-    fix = "A chapter can need 4 GB. Close other programs, and shut down other notebooks' kernels."
-    return Finding("memory-low", "warning", message, fix)
+        yield Finding("memory", "info", message)
+    else:
+        fix = (
+            "A chapter can need 4 GB. Close other programs, and shut down other notebooks' kernels."
+        )
+        yield Finding("memory-low", "warning", message, fix)
 
 
 def _distributed() -> Iterator[Finding]:
@@ -95,7 +110,8 @@ def _distributed() -> Iterator[Finding]:
 
 def _output_folder() -> Iterator[Finding]:
     try:
-        tempfile.TemporaryFile(dir=output_dir("")).close()
+        with probe_in(output_dir("")):
+            pass
     except (ClinicError, OSError):
         yield Finding(
             "read-only",

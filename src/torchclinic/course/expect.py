@@ -5,8 +5,9 @@ import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from unittest import mock
 
+from torchclinic._core.packages import require
+from torchclinic._core.patching import swapped
 from torchclinic.report import ClinicError
 
 _WIDTH = 100
@@ -64,12 +65,10 @@ def run_failing_cell(code: str) -> None:
 
     IPython handles the error itself, and so keeps whatever it keeps after any failed cell.
     """
-    from IPython.core.getipython import get_ipython
-
-    shell = get_ipython()
+    shell = require("IPython", "Running a cell").get_ipython()
     if shell is None:
         raise ClinicError("There is no notebook here to run a cell in. Call this from IPython.")
-    with mock.patch.object(shell, "_showtraceback", lambda *_: None):
+    with swapped(shell, "_showtraceback", lambda *_: None):
         error = shell.run_cell(code).error_in_exec
     if error is None:
         raise AssertionError(f"The lesson expected {code!r} to fail, but it ran without an error.")

@@ -6,14 +6,16 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
+
+from torchclinic._core.packages import require
+from torchclinic._core.patching import swapped
 
 
 def save_as_if_on(device: str, value: object, path: str | os.PathLike[str]) -> None:
     """`torch.save`, with every tensor labelled as having lived on `device`."""
-    with mock.patch.object(torch.serialization, "location_tag", return_value=device):
+    with swapped(torch.serialization, "location_tag", lambda _storage: device):
         torch.save(value, path)
 
 
@@ -23,7 +25,7 @@ def simulated_card(used_bytes: Callable[[], int], total_bytes: int) -> Iterator[
 
     GPUtil itself is real: it starts the program and parses its answer. Nothing else is affected.
     """
-    import GPUtil
+    gputil = require("GPUtil", "A simulated card")
 
     def run_stand_in(_command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
         used, total = round(used_bytes() / 2**20), round(total_bytes / 2**20)
@@ -31,5 +33,5 @@ def simulated_card(used_bytes: Callable[[], int], total_bytes: int) -> Iterator[
         reply = f"0, GPU-simulated, 0, {memory}, none, Simulated card, 0, Disabled, Disabled, 0"
         return subprocess.Popen([sys.executable, "-S", "-c", f"print({reply!r})"], **options)
 
-    with mock.patch.object(sys.modules[GPUtil.getGPUs.__module__], "Popen", run_stand_in):
+    with swapped(sys.modules[gputil.getGPUs.__module__], "Popen", run_stand_in):
         yield

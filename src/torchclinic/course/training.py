@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from torchclinic._state import evaluating
+from torchclinic._core.calling import evaluating
 from torchclinic.course.data import Split
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from torchclinic._files import replacing
+from torchclinic._core.files import replacing
 from torchclinic._text import counted
 from torchclinic.report import ClinicError, Finding, Report
 

@@ -1,37 +1,41 @@
 """The figure of a history."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Container
 
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
+from torch import Tensor
 
-from torchclinic._figures import BLUE, INK, RED, picture
-
-if TYPE_CHECKING:
-    from torchclinic.ensemble.history import History
+from torchclinic._core.figures import BLUE, INK, RED, picture
 
 _MOST_LINES = 50
 
 
 @picture
-def losses(history: "History") -> tuple[Figure, str]:
+def losses(
+    loss: Tensor,
+    validation_loss: Tensor,
+    best_epoch: Tensor,
+    best_loss: Tensor,
+    diverged: Container[int],
+) -> tuple[Figure, str]:
     figure = Figure()
     axes = figure.subplots()
-    members, epochs = history.loss.shape[1], range(1, history.epochs + 1)
-    shown = [m for m in range(members) if m not in history.diverged][:_MOST_LINES]
+    members, epochs = loss.shape[1], range(1, len(loss) + 1)
+    shown = [m for m in range(members) if m not in diverged][:_MOST_LINES]
     style = {"linewidth": 0.8, "alpha": max(0.25, 1 - len(shown) / 25)}
     handles = []
     for label, values, colour, dash in (
-        ("training", history.loss, BLUE, "--"),
-        ("validation", history.validation_loss, RED, "-"),
+        ("training", loss, BLUE, "--"),
+        ("validation", validation_loss, RED, "-"),
     ):
         if values[:, shown].isfinite().any():
-            marker = "o" if history.epochs == 1 else ""
+            marker = "o" if len(loss) == 1 else ""
             axes.plot(epochs, values[:, shown], dash + marker, color=colour, **style)  # type: ignore[arg-type]
             handles.append(Line2D([], [], color=colour, linestyle=dash, label=label))  # type: ignore[arg-type]
-    if scored := [m for m in shown if history.best_epoch[m]]:
-        best = history.best_epoch[scored], history.best_loss[scored]
+    if scored := [m for m in shown if best_epoch[m]]:
+        best = best_epoch[scored], best_loss[scored]
         handles += axes.plot(*best, "v", color=INK, label="best epoch")
     title = f"{len(shown)} of {members} members" if len(shown) < members else "Every member"
     axes.set(title=title, xlabel="epoch", ylabel="loss")

@@ -1,17 +1,19 @@
 """What happened in training."""
 
-import dataclasses
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from torchclinic._core.packages import require
+from torchclinic._core.plain_data import plain_data
 from torchclinic._text import counted, listed, printable
 from torchclinic.report import ClinicError
 
 if TYPE_CHECKING:
-    from torchclinic._figures import Picture
+    from torchclinic._core.figures import Picture
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,6 +34,19 @@ class History:
     engine: str = ""
     reason: str = ""
 
+    def __post_init__(self) -> None:
+        # These may be the lists of `to_dict()`, in which NaN is "nan" and no epochs have no width.
+        table = (len(self.loss), members := len(self.best_epoch))
+        for name, dtype, shape in (
+            ("loss", np.float64, table),
+            ("validation_loss", np.float64, table),
+            ("best_epoch", np.int64, (members,)),
+            ("best_loss", np.float64, (members,)),
+        ):
+            if not isinstance(given := getattr(self, name), Tensor):
+                vars(self)[name] = torch.from_numpy(np.array(given, dtype).reshape(shape))
+        vars(self).update(stopped=tuple(self.stopped), diverged=tuple(self.diverged))
+
     @classmethod
     def empty(cls, members: int) -> "History":
         none = torch.empty(0, members, dtype=torch.float64, device="cpu")
@@ -42,16 +57,20 @@ class History:
     def epochs(self) -> int:
         return len(self.loss)
 
-    def to_dict(self) -> dict[str, object]:
-        return dataclasses.asdict(self)
+    def to_dict(self) -> dict[str, Any]:
+        """Data that `json.dumps` accepts, and `History(**data)` reads."""
+        return plain_data(self)
 
     def plot(self) -> "Picture":
         """Each member's losses, with a mark at its best epoch."""
         if not self.epochs:
             raise ClinicError("There is nothing to plot. Call `fit` first.")
+        require("matplotlib", "Drawing a figure")
         from torchclinic.ensemble.charts import losses
 
-        return losses(self)
+        return losses(
+            self.loss, self.validation_loss, self.best_epoch, self.best_loss, self.diverged
+        )
 
     def __repr__(self) -> str:
         lines = [f"{counted(self.loss.shape[1], 'member')}, {counted(self.epochs, 'epoch')}"]

@@ -1,22 +1,20 @@
 """Take modules apart into stacked tensors and blueprints, and put one together again."""
 
-import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
-from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
-from torchclinic._calling import tensors_in
+from torchclinic._core.compat.modules import hook_tables
+from torchclinic._core.copying import copy_module
+from torchclinic._core.tensors import has_values
 from torchclinic._text import listed
+from torchclinic.ensemble.behaviour import behaviour, refers_to
+from torchclinic.ensemble.gradient_hooks import Hooked, has_gradient_hooks, hooks_on
 from torchclinic.report import ClinicError
 
 Stack = dict[str, Tensor]
-
-_NOT_BEHAVIOUR = {"_parameters", "_buffers", "_modules", "training", "_flat_weight_refs"}
 
 
 def tensors_of(module: nn.Module) -> Stack:
@@ -30,9 +28,19 @@ def stack(members: Sequence[nn.Module]) -> Stack:
             raise ClinicError(
                 f"Member {index} is a {type(member).__name__}. Give a list of nn.Module objects."
             )
+        if any(isinstance(layer, torch.jit.ScriptModule) for layer in member.modules()):
+            raise ClinicError(
+                f"Member {index} holds TorchScript, whose copies cannot be given other weights. "
+                "Pass the plain modules, and script `ensemble.member(i)` afterwards."
+            )
     own = [tensors_of(member) for member in members]
-    if any(is_lazy(tensor) or tensor.is_meta for each in own for tensor in each.values()):
+    if not all(has_values(tensor) for each in own for tensor in each.values()):
         raise ClinicError("A member has lazy or meta tensors. Run each once, on a real device.")
+    if sparse := [n for each in own for n, t in each.items() if t.layout != torch.strided]:
+        raise ClinicError(
+            f"The members' {listed(sparse[:1])} is sparse, and only dense tensors can be stacked. "
+            "Register its `.to_dense()`, or keep it as a plain attribute if it never changes."
+        )
     if not any(True for _ in members[0].parameters()):
         raise ClinicError("The members have no parameters. Keep layers in an nn.ModuleList.")
     first = _forms(own[0])
@@ -59,18 +67,20 @@ def _words(form: tuple[Any, ...] | None) -> str:
     return f"{list(shape)} ({dtype}, {device}, {'trainable' if learns else 'frozen'})"
 
 
-def build(blueprint: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
-    """A copy of `blueprint` that holds copies of these tensors. Tied weights stay tied."""
-    twins: dict[int, Any] = {}
-    for layer in blueprint.modules():
-        for tensor in tensors_in(list(vars(layer).values())):
-            if not tensor.is_leaf:  # such as a pruned weight, which `deepcopy` refuses
-                twins[id(tensor)] = tensor.detach().clone()
+def module_with(blueprint: nn.Module, tensors: Mapping[str, Tensor] | None = None) -> nn.Module:
+    """A copy of `blueprint` that holds copies of these tensors, or else of its own."""
+    twins = {}
     for name, old in tensors_of(blueprint).items():
-        new = tensors[name].detach().clone(memory_format=torch.contiguous_format)
+        given = old if tensors is None else tensors[name]
+        new = given.detach().clone(memory_format=torch.contiguous_format)
         is_parameter = isinstance(old, nn.Parameter)
-        twins[id(old)] = nn.Parameter(new, tensors[name].requires_grad) if is_parameter else new
-    module = copy.deepcopy(blueprint, twins)
+        twins[id(old)] = nn.Parameter(new, given.requires_grad) if is_parameter else new
+    module = copy_module(blueprint, twins)
+    if not {*map(id, twins.values())} >= {*map(id, module.parameters())}:
+        raise ClinicError(
+            "A member has a `__deepcopy__` that ignores its `memo`, so a copy cannot be given "
+            "other weights. Pass `memo` on to `copy.deepcopy` there."
+        )
     for layer in module.modules():
         if isinstance(layer, nn.RNNBase):
             layer.flatten_parameters()  # cuDNN wants its weights in one piece
@@ -90,65 +100,46 @@ def modes(module: nn.Module) -> Callable[[bool], nn.Module]:
     return switch
 
 
-def blueprints(members: Sequence[nn.Module]) -> list[nn.Module]:
+class Blueprints(tuple[nn.Module, ...]):
+    """They never change, and `deepcopy` would leave their lambdas pointing at the originals."""
+
+    def __deepcopy__(self, memo: Any) -> "Blueprints":
+        return self
+
+
+def blueprints(members: Sequence[nn.Module]) -> Blueprints:
     """One for each member. Members that differ only in their tensors' values share theirs."""
     found: dict[Hashable, nn.Module] = {}
-    kinds = [behaviour(member) for member in members]
-    for kind, member in zip(kinds, members, strict=True):
-        if kind not in found:
-            found[kind] = build(member, tensors_of(member))
-            if not member.training:  # a blueprint has the modes that it trains in
-                found[kind].train()
-    return [found[kind] for kind in kinds]
+    result = []
+    for index, member in enumerate(members):
+        if hooks := hooks_on(member, f"Member {index}"):
+            member = Hooked(member, hooks)
+        if (blueprint := found.get(kind := behaviour(member))) is None:
+            blueprint = found[kind] = _blueprint(member)
+        result.append(blueprint)
+    return Blueprints(result)
 
 
-def behaviour(module: nn.Module) -> tuple[Any, ...]:
-    """Everything but the tensors' values that could affect `forward`. In doubt, two differ."""
-    own = {id(value): name for name, value in tensors_of(module).items()}
-    own |= {id(layer): f"layer {name}" for name, layer in module.named_modules()}
-
-    def summary(value: Any, depth: int = 6) -> Any:
-        if value is None or isinstance(
-            value, bool | int | float | str | torch.dtype | torch.device
-        ):
-            return value
-        if id(value) in own or not depth:
-            return own.get(id(value), id(value))
-        if isinstance(value, dict):
-            return tuple((key, summary(item, depth - 1)) for key, item in value.items())
-        if isinstance(value, list | tuple | set):
-            return tuple(summary(item, depth - 1) for item in value)
-        if isinstance(value, Tensor):
-            return value.shape, hash(value.detach().to("cpu", torch.cdouble).numpy().tobytes())
-        if isinstance(value, FunctionType):
-            captured = [cell.cell_contents for cell in value.__closure__ or ()]
-            if any(id(each) in own for each in captured):
-                raise ClinicError(
-                    f"A member keeps a function, `{value.__name__}`, that captures the member or a "
-                    "part of it, so a copy would still use the original. Make it a method."
-                )
-            parts = [captured, value.__defaults__, value.__kwdefaults__]
-            return value.__code__, summary(parts, depth - 1)
-        if isinstance(value, MethodType):
-            return value.__func__, summary(value.__self__, depth - 1)
-        if isinstance(value, partial):
-            return summary([value.func, value.args, value.keywords], depth - 1)
-        if hasattr(value, "__dict__") and not callable(value):  # such as a configuration
-            return type(value), summary(vars(value), depth - 1)
-        return id(value)
-
-    return tuple(
-        (
-            name,
-            type(layer),
-            layer.training or not module.training,
-            summary([*layer._parameters.values(), *layer._modules.values()]),
-            # Most of a module's attributes are empty tables of hooks.
-            *(
-                (key, summary(value))
-                for key, value in vars(layer).items()
-                if key not in _NOT_BEHAVIOUR and not (isinstance(value, dict | set) and not value)
-            ),
+def _blueprint(member: nn.Module) -> nn.Module:
+    blueprint = module_with(member)
+    if refers_to(blueprint.modules(), [*member.modules(), *tensors_of(member).values()]):
+        raise ClinicError(
+            "A member keeps a function that captures the member or a part of it, in such a way "
+            "that a copy would still use the original. Make it a method."
         )
-        for name, layer in module.named_modules()
-    )
+    if isinstance(blueprint, Hooked):
+        blueprint = blueprint.unpacked()
+    if not member.training:  # a blueprint has the modes that it trains in
+        blueprint.train()
+    return blueprint
+
+
+def has_aliases(module: nn.Module) -> bool:
+    """Whether a list or a function holds one of its tensors, where `functional_call` misses it."""
+    layers = [layer for layer in module.modules() if not isinstance(layer, nn.RNNBase)]
+    return refers_to(layers, tensors_of(module).values())
+
+
+def has_hooks(module: nn.Module) -> bool:
+    on_layers = any(any(hook_tables(layer).values()) for layer in module.modules())
+    return on_layers or has_gradient_hooks(module)

@@ -1,24 +1,36 @@
 """Many modules of one architecture, held as stacked tensors."""
 
 import operator
-import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
-from torchclinic._calling import check_count
+from torchclinic._core.arguments import check_count
+from torchclinic._core.calling import uncompiled
+from torchclinic._core.containers import map_tensors
+from torchclinic._core.files import PathLike
+from torchclinic._core.interrupts import uninterrupted
+from torchclinic._core.plain_data import plain_data
 from torchclinic._text import listed
-from torchclinic.ensemble import storing
-from torchclinic.ensemble.blocks import WEIGHTS, State, all_forward, chunks, joined
-from torchclinic.ensemble.engines import refusing_slow_vmap
+from torchclinic.ensemble import saving
+from torchclinic.ensemble.fit_arguments import Job, Loss, Rule, checked_data, moved, rule_from
+from torchclinic.ensemble.general_engines import WEIGHTS, State
+from torchclinic.ensemble.gradient_hooks import refuse_hooks_on_stack, with_gradient_hooks
 from torchclinic.ensemble.history import History
-from torchclinic.ensemble.job import Job, Loss, Rule, checked_data, rule_from
-from torchclinic.ensemble.members import Stack, blueprints, build, modes, stack, tensors_of
+from torchclinic.ensemble.members import (
+    Stack,
+    blueprints,
+    modes,
+    module_with,
+    stack,
+    tensors_of,
+)
+from torchclinic.ensemble.outputs import in_chunks
+from torchclinic.ensemble.predicting import linked, member_outputs
+from torchclinic.ensemble.rows import count_rows
 from torchclinic.ensemble.training import Run
 from torchclinic.report import ClinicError
 
@@ -26,10 +38,17 @@ PerMember = float | Sequence[float] | Tensor
 
 
 class Consensus(NamedTuple):
-    """The members' mean output, and its standard deviation over them."""
+    """The members' mean output, and its standard deviation over them.
+
+    If the members return a container of tensors, each of the two is such a container.
+    """
 
     mean: Tensor
     disagreement: Tensor
+
+    def to_dict(self) -> dict[str, Any]:
+        """Data that `json.dumps` accepts."""
+        return plain_data({"mean": self.mean, "disagreement": self.disagreement})
 
 
 class Ensemble(nn.Module):
@@ -55,7 +74,9 @@ class Ensemble(nn.Module):
             *path, leaf = name.split(".")
             owner = self.stacked
             for step in path:
-                owner = owner._modules.setdefault(step, nn.Module())  # type: ignore[assignment]
+                if not hasattr(owner, step):
+                    owner.add_module(step, nn.Module())
+                owner = owner.get_submodule(step)
             if isinstance(first[name], nn.Parameter):
                 owner.register_parameter(leaf, nn.Parameter(tensor, first[name].requires_grad))
             else:
@@ -74,38 +95,23 @@ class Ensemble(nn.Module):
     def __repr__(self) -> str:
         return f"Ensemble({len(self):,} x {type(self._blueprints[0]).__name__})"
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Any) -> Any:
         """Every member's output, as [members, rows, ...]."""
         return self._outputs(tensors_of(self.stacked), x, self.training)
 
-    def _outputs(self, weights: Stack, x: Tensor, training: bool) -> Any:
+    def _outputs(self, weights: Stack, x: Any, training: bool) -> Any:
         buffers = [name for name, _ in self.stacked.named_buffers()]
-        # Copies, since `forward` may leave things on the module that it runs in.
-        kinds = {id(each): each for each in self._blueprints}
-        scratch = {key: modes(build(b, tensors_of(b)))(training) for key, b in kinds.items()}
-        modules = [scratch[id(each)] for each in self._blueprints]
-        outputs = None
-        if self._vectorises:
-            own = {**weights, **{name: weights[name].clone() for name in buffers}}
-            # If the fault is the input's, the loop reports it more clearly.
-            with suppress(RuntimeError, ValueError, TypeError, UserWarning), refusing_slow_vmap():
-                outputs = all_forward(modules[0], own, x)
-        if outputs is None:
-            each = [
-                {n: t[index].clone() if n in buffers else t[index] for n, t in weights.items()}
-                for index in range(len(self))
-            ]
-            pairs = zip(modules, each, strict=True)
-            parts = [functional_call(b, w, (x,)) for b, w in pairs]
-            outputs, self._vectorises = joined(parts, torch.stack), False
-            own = {name: torch.stack([one[name] for one in each]) for name in buffers}
+        with uncompiled():
+            outputs, changed, self._vectorises = member_outputs(
+                self._blueprints, weights, buffers, x, training=training, try_vmap=self._vectorises
+            )
         for name in buffers if training else ():
-            weights[name].copy_(own[name].detach())
+            weights[name].copy_(changed[name].detach())
         return outputs
 
     def fit(
         self,
-        x: Tensor,
+        x: Any,
         y: Tensor,
         *,
         loss: Loss,
@@ -114,7 +120,7 @@ class Ensemble(nn.Module):
         optimizer: str = "sgd",
         batch_size: int = 32,
         shuffle: bool = True,
-        validation: tuple[Tensor, Tensor] | None = None,
+        validation: tuple[Any, Tensor] | None = None,
         engine: str = "auto",
         momentum: float = 0.0,
         weight_decay: PerMember | None = None,
@@ -126,6 +132,7 @@ class Ensemble(nn.Module):
     ) -> History:
         """Train each member as `torch.optim` would train it alone. A further call goes on.
 
+        `x` is a tensor, or a container of tensors that all have the samples first.
         `lr` and `weight_decay` may have an entry for each member. With `validation=(x, y)` each
         member's best epoch is kept, and it stops after `patience` epochs without a better one.
         `bootstrap` gives each its own sample of the rows. After an error or an interrupt, the
@@ -137,23 +144,25 @@ class Ensemble(nn.Module):
             if validation is None:
                 raise ClinicError("`patience` needs rows to judge by. Pass `validation=(x, y)`.")
         weights, device = tensors_of(self.stacked), next(self.parameters()).device
+        refuse_hooks_on_stack(weights)
         x, y = checked_data("training", (x, y), device)
         held_out = None if validation is None else checked_data("validation", validation, device)
         rule = rule_from(optimizer, len(self), lr, weight_decay, momentum, betas, eps)
-        samples = self.bootstrap_rows(len(x)).to(device) if bootstrap else None
+        samples = self.bootstrap_rows(len(y)).to(device) if bootstrap else None
         job = Job(x, y, held_out, loss, rule, batch_size, samples)
         moments, best = self._moments_for(rule, weights), self._best_weights()
         if held_out and not best:
             best = {name: tensor.detach().clone() for name, tensor in weights.items()}
 
-        with torch.no_grad():
+        with torch.no_grad(), uncompiled():
             state = {WEIGHTS: weights, **moments}
             run = Run(self._blueprints, state, best, self.history, job, engine)
             self._moments, self._best, earlier = moments, best, self.history.diverged
             try:
                 run.run(epochs, shuffle=shuffle, patience=patience, progress=progress)
             finally:
-                self.history = run.history()
+                with uninterrupted():
+                    self.history = run.history()
         if lost := [member for member in self.history.diverged if member not in earlier]:
             warnings.warn(
                 f"These members diverged to NaN or infinity: {listed(lost)}. The others are "
@@ -184,9 +193,9 @@ class Ensemble(nn.Module):
     def bootstrap_rows(self, rows: int) -> Tensor:
         """Which of `rows` rows each member draws. They are the same in every `fit`."""
         if self._seed < 0:
-            self._seed = int(torch.randint(2**62, ()))
+            self._seed = int(torch.randint(2**62, (), device="cpu"))
         generator = torch.Generator().manual_seed(self._seed)
-        return torch.randint(rows, (len(self), rows), generator=generator)
+        return torch.randint(rows, (len(self), rows), generator=generator, device="cpu")
 
     def member(self, i: int, best: bool = False) -> nn.Module:
         """An independent module of the members' class, as it is now or at its best epoch."""
@@ -199,43 +208,46 @@ class Ensemble(nn.Module):
             name: chosen[name].detach()[i].requires_grad_(tensor.requires_grad)
             for name, tensor in tensors_of(self.stacked).items()
         }
-        return modes(build(self._blueprints[i], own))(self.training)
+        return modes(with_gradient_hooks(module_with(self._blueprints[i], own)))(self.training)
 
     @torch.no_grad()
     def predict(
-        self, x: Tensor, *, best: bool = False, link: Callable[[Tensor], Tensor] | None = None
+        self, x: Any, *, best: bool = False, link: Callable[[Any], Any] | None = None
     ) -> Consensus:
         """The mean and disagreement in eval mode, without members that diverged.
 
         `link` is applied to the outputs first, as `torch.sigmoid` turns logits into probabilities.
         """
-        weights = self._chosen(best)
-        usable = self.history.best_epoch > 0 if best else torch.ones(len(self), dtype=torch.bool)
+        count, x = count_rows("x", x), moved("x", x, next(self.parameters()).device)
+        weights, usable = self._chosen(best), (self.history.best_epoch > 0) | (not best)
         if not best:
             usable[list(self.history.diverged)] = False
         if not usable.any():
             raise ClinicError("Every member has diverged. Train new ones at a lower learning rate.")
-        parts = []
-        for rows in chunks(x.to(next(self.parameters()).device), 1024):
-            outputs = self._outputs(weights, rows, training=False)[usable]
-            if link is not None:
-                outputs = link(outputs.flatten(0, 1)).unflatten(0, outputs.shape[:2])
-            parts.append((outputs.mean(0), outputs.std(0, correction=0)))
-        return Consensus(*joined(parts, torch.cat))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+        def consensus(rows: Any) -> Consensus:
+            outputs = map_tensors(lambda t: t[usable], self._outputs(weights, rows, training=False))
+            if link is not None:
+                outputs = linked(link, outputs, int(usable.sum()))
+            # Votes and counts have a mean too.
+            outputs = map_tensors(lambda t: t.to(torch.result_type(t, 1.0)), outputs)
+            return Consensus(
+                map_tensors(lambda t: t.mean(0), outputs),
+                map_tensors(lambda t: t.std(0, correction=0), outputs),
+            )
+
+        return in_chunks(consensus, x, count, 1024)
+
+    def save(self, path: PathLike) -> None:
         """Write the weights, the best weights, the optimizer's state and the history."""
-        weights = {name: tensor.detach() for name, tensor in tensors_of(self.stacked).items()}
-        parts = {"best": self._best, "moments": self._moments, "history": self.history.to_dict()}
-        storing.write(path, {"weights": weights, "seed": self._seed, **parts})
+        parts = {"best": self._best, "moments": self._moments, "history": vars(self.history)}
+        saving.write(path, {"weights": tensors_of(self.stacked), "seed": self._seed, **parts})
 
     @classmethod
-    def load(
-        cls, path: str | os.PathLike[str], like: nn.Module | Sequence[nn.Module]
-    ) -> "Ensemble":
+    def load(cls, path: PathLike, like: nn.Module | Sequence[nn.Module]) -> "Ensemble":
         """`like` is one module of the members' architecture, or a list if their settings differ."""
-        saved = storing.read(path)
-        history = History(**saved["history"])
+        saved = saving.read(path)
+        history = saved["history"]
         count = len(history.best_epoch)
         is_one = isinstance(like, nn.Module) and not isinstance(like, nn.ModuleList)
         ensemble = cls([like] * count if is_one else like)  # type: ignore[arg-type, list-item]
@@ -248,6 +260,11 @@ class Ensemble(nn.Module):
                 raise ClinicError(
                     f"The stacked {listed([name])} is {there or 'absent'} in {path}, and "
                     f"{here or 'absent'} here. Pass a module of the architecture that was saved."
+                )
+            if saved["weights"][name].is_complex() != weights[name].is_complex():
+                raise ClinicError(
+                    f"{listed([name])} is {saved['weights'][name].dtype} in {path}, and "
+                    f"{weights[name].dtype} here. Pass a module of the dtype that was saved."
                 )
         with torch.no_grad():
             for name, tensor in weights.items():

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchclinic.ensemble.blocks import WEIGHTS, Block, State
-from torchclinic.ensemble.engines import choose
+from torchclinic._core.interrupts import uninterrupted
+from torchclinic._core.packages import require
+from torchclinic.ensemble.engine_choice import choose
+from torchclinic.ensemble.fit_arguments import Job
+from torchclinic.ensemble.general_engines import WEIGHTS, Block, State
 from torchclinic.ensemble.history import History
-from torchclinic.ensemble.job import Job
 from torchclinic.ensemble.members import Stack
 
 
@@ -37,10 +39,10 @@ class Run:
         self.diverged = set(_not_finite(state[WEIGHTS]).tolist()) & set(past.diverged)
         active = [member for member in range(self.count) if member not in self.diverged]
         self.engine = choose(engine, blueprints, job, self._copy, min(active, default=0))
-        self.blocks = self._blocks(torch.tensor(active, dtype=torch.long), state)
+        self.blocks = self._blocks(_numbers(active), state)
         if job.validation and self.best_epoch.any():  # the loss or the rows may be new ones
             for block in self._blocks(self.best_epoch.nonzero()[:, 0], {**state, WEIGHTS: best}):
-                score = block.score(*job.validation).double().cpu()
+                score = block.score(*job.validation).cpu().double()
                 self.best_loss[block.members] = score.nan_to_num(math.inf, math.inf)
 
     def _copy(self, members: Tensor, state: State | None = None) -> State:
@@ -58,12 +60,12 @@ class Run:
         return [self.engine.block(group, self._copy(group, state)) for group in groups]
 
     def run(self, epochs: int, *, shuffle: bool, patience: int | None, progress: bool) -> None:
-        rows, device = len(self.job.x), self.job.x.device
+        rows, device = len(self.job.y), self.job.y.device
         with _progress_bar(epochs) if progress else nullcontext() as bar:
             for _ in range(epochs):
                 if not self.blocks:
                     break
-                order = torch.randperm(rows) if shuffle else torch.arange(rows)
+                order = (torch.randperm if shuffle else torch.arange)(rows, device="cpu")
                 loss = self._epoch(order.to(device), patience)
                 if bar is not None:
                     bar.set_postfix_str(f"median loss {loss:.4g}", refresh=False)
@@ -71,26 +73,22 @@ class Run:
 
     def _epoch(self, order: Tensor, patience: int | None) -> float:
         """Returns the median of the latest losses."""
-        training, validation = torch.full((2, self.count), math.nan, dtype=torch.float64)
-        finished = torch.zeros(self.count, dtype=torch.bool)
+        training, validation = self.best_loss.new_full((2, self.count), math.nan)
+        finished = torch.zeros_like(training, dtype=torch.bool)
         for block in self.blocks:
-            training[block.members] = block.train(order).cpu()
+            training[block.members] = block.train(order)
             if self.job.validation:
-                validation[block.members] = block.score(*self.job.validation).double().cpu()
+                validation[block.members] = block.score(*self.job.validation).cpu().double()
             finished[block.members] = True
-        improved, epoch = validation < self.best_loss, self.epoch + 1
-        try:
-            self._commit(epoch, training, validation, improved)
-        except KeyboardInterrupt:
-            self._commit(epoch, training, validation, improved)
-            raise
+        with uninterrupted():
+            self._commit(training, validation)
 
         leaving: set[int] = set()
         if (finished & ~training.isfinite()).any():
             leaving = set(_not_finite(self.state[WEIGHTS]).tolist()) - self.diverged
         self.diverged |= leaving
         if patience is not None:
-            waited = epoch - self.best_epoch.clamp(min=self.past.epochs)
+            waited = self.epoch - self.best_epoch.clamp(min=self.past.epochs)
             tired = set((finished & (waited >= patience)).nonzero()[:, 0].tolist()) - leaving
             self.stopped |= tired
             leaving |= tired
@@ -98,8 +96,8 @@ class Run:
             self._drop(leaving)
         return float((validation if self.job.validation else training).nanmedian())
 
-    def _commit(self, epoch: int, training: Tensor, validation: Tensor, improved: Tensor) -> None:
-        """Doing this twice does no harm, so an interrupted attempt can be finished."""
+    def _commit(self, training: Tensor, validation: Tensor) -> None:
+        improved, epoch = validation < self.best_loss, self.epoch + 1
         for block in self.blocks:
             first, last = int(block.members[0]), int(block.members[-1])
             is_run = last - first + 1 == len(block.members)
@@ -123,7 +121,7 @@ class Run:
                 untouched.append(block)
             else:
                 staying += [member for member in members if member not in leaving]
-        regrouped = self._blocks(torch.tensor(sorted(staying), dtype=torch.long), self.state)
+        regrouped = self._blocks(_numbers(sorted(staying)), self.state)
         self.blocks = untouched + regrouped
 
     def history(self) -> History:
@@ -142,14 +140,20 @@ class Run:
         )
 
 
-def _progress_bar(epochs: int) -> Any:
-    from tqdm.auto import tqdm
+def _numbers(members: list[int]) -> Tensor:
+    return torch.tensor(members, dtype=torch.long, device="cpu")
 
+
+def _progress_bar(epochs: int) -> Any:
+    tqdm = require("tqdm.auto", "A progress bar").tqdm
     return tqdm(total=epochs, unit="epoch", file=sys.stdout)
 
 
 def _not_finite(weights: Stack) -> Tensor:
     """The members with NaN or infinity in a trainable tensor. A mask may hold infinity rightly."""
     trainable = [tensor.detach() for tensor in weights.values() if tensor.requires_grad]
-    sums = sum(tensor.reshape(len(tensor), -1).sum(1).float() for tensor in trainable)
+    sums = sum(
+        t.reshape(len(t), -1).sum(1, dtype=torch.promote_types(t.dtype, torch.float32))
+        for t in trainable
+    )
     return (~torch.as_tensor(sums).isfinite()).flatten().nonzero()[:, 0].cpu()

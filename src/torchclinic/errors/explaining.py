@@ -4,10 +4,16 @@ import re
 import traceback
 from collections.abc import Iterator
 
-from torchclinic.errors import files, gradients, kinds, machines, shapes
+from torchclinic.errors import dtypes_and_devices, files, gradients, memory_and_cuda, shapes
 from torchclinic.report import ClinicError, Finding, Report
 
-CATALOGUE = (*machines.ENTRIES, *files.ENTRIES, *gradients.ENTRIES, *shapes.ENTRIES, *kinds.ENTRIES)
+CATALOGUE = (
+    *memory_and_cuda.ENTRIES,
+    *files.ENTRIES,
+    *gradients.ENTRIES,
+    *shapes.ENTRIES,
+    *dtypes_and_devices.ENTRIES,
+)
 
 # Whatever a logger or a launcher puts in front is allowed, but not a line of source code.
 _HEADLINE = re.compile(

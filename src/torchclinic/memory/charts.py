@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from torchclinic._figures import COLOURS, DASHES, GREY, INK, MARKERS, picture
+from torchclinic._core.figures import COLOURS, DASHES, GREY, INK, MARKERS, picture
 from torchclinic._text import format_bytes
 
 _HATCHES = ("", "//", "..", "", "xx")

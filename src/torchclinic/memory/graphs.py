@@ -1,19 +1,12 @@
 """See what an autograd graph keeps alive."""
 
-import functools
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from torchclinic._calling import tensors_in
-
-
-def next_node_number() -> int:
-    """Autograd numbers its nodes as it makes them. Later ones have this number or more."""
-    return torch._C._autograd._get_sequence_nr()
+from torchclinic._core.compat.autograd import node_number, saved_values
+from torchclinic._core.containers import attributes, tensors_in
 
 
 def nodes_behind(tensors: Iterable[Tensor], since: int = 0) -> set[Any]:
@@ -22,23 +15,29 @@ def nodes_behind(tensors: Iterable[Tensor], since: int = 0) -> set[Any]:
     waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
     while waiting:
         node = waiting.pop()
-        is_new = node is not None and node not in found and node._sequence_nr() >= since
+        is_new = node is not None and node not in found and node_number(node) >= since
         if is_new and node.next_functions:
             found.add(node)
             waiting += (following for following, _ in node.next_functions)
     return found
 
 
+def leaves_behind(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The tensors to whose `.grad` a backward from here would add."""
+    ends = {end for node in nodes_behind(tensors) for end, _ in node.next_functions}
+    return [end.variable for end in ends if hasattr(end, "variable")]
+
+
 def saved_by(node: Any) -> Iterator[Tensor]:
-    """The raw form is read, because unpacking a checkpointed tensor would recompute it."""
-    for name in _saved_names(node.__class__):
-        with suppress(RuntimeError):  # a custom Function's are gone after backward
-            saved = getattr(node, name)
-            for item in saved if isinstance(saved, tuple | list) else [saved]:
-                yield from tensors_in(getattr(item, "data", None))
-    yield from tensors_in(getattr(node, "__dict__", None))
+    """What a node keeps for backward, with whatever a custom Function put on its `ctx`."""
+    return tensors_in([*saved_values(node), attributes(node)])
 
 
-@functools.cache
-def _saved_names(kind: Any) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+def own_outputs(ctx: Any, since: int) -> dict[str, list[Tensor]]:
+    """By attribute, the outputs that a custom Function keeps on its `ctx`. Each makes a cycle."""
+    found = {}
+    for name, held in attributes(ctx).items():
+        outputs = [tensor for tensor in tensors_in(held) if tensor.grad_fn is ctx]
+        if outputs and node_number(ctx) >= since:
+            found[name] = outputs
+    return found

@@ -1,170 +1,220 @@
-"""Measure what a repeated step leaves behind: in all, and under each of the reader's names."""
+"""Find the names under which memory grows from step to step, and tell each leak once."""
 
-import gc
-import itertools
-import weakref
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
-from torchclinic._origins import Line, running_line
-from torchclinic._tensors import has_values
+from torchclinic._core.compat.autograd import node_number
+from torchclinic._core.references import Edge
+from torchclinic._core.source_lines import Line
 from torchclinic.memory import graphs, holders
-from torchclinic.memory.tracking import Usage, Watcher, storages_in
-
-Block = tuple[int, int]  # a storage's serial number and its bytes, which do not keep it alive
-
-
-@dataclass(frozen=True)
-class Level:
-    """How much is alive after one step."""
-
-    n_bytes: int
-    storages: int
-    nodes: int
+from torchclinic.memory.census import Block, Census, Level, bytes_of, collector_paused
+from torchclinic.memory.holders import Place, Survey
 
 
 @dataclass
 class _Holding:
+    """What one name holds at one time. Nodes go by their numbers."""
+
     direct: set[Block] = field(default_factory=set)
-    saved: set[Block] = field(default_factory=set)
-    nodes: int = 0
+    blocks: set[Block] = field(default_factory=set)  # with those that its graphs have saved
     views: set[Block] = field(default_factory=set)
+    nodes: set[int] = field(default_factory=set)
+    heads: set[int] = field(default_factory=set)  # the tensors' own nodes
+
+    def add(self, other: "_Holding") -> None:
+        for name, members in vars(self).items():
+            members |= vars(other)[name]
+
+    def without(self, other: "_Holding") -> "_Holding":
+        blocks, nodes = self.blocks - other.blocks, self.nodes - other.nodes
+        return _Holding(self.direct & blocks, blocks, self.views & blocks, nodes, self.heads)
 
 
-@dataclass(frozen=True)
+# The same name's holdings before some steps, half-way through them, and after them.
+_Course = Sequence[_Holding]
+
+
+@dataclass
 class Growth:
-    """What one holder gains in a step. `saved_bytes` is the part that autograd graphs keep."""
+    """What one holder gains in a step. `saved_bytes` is the part that autograd graphs keep.
 
-    place: holders.Place
+    `places` are several where one line feeds them alike. `sharers` hold the same memory.
+    """
+
+    places: list[Place]
     n_bytes: float
     saved_bytes: float
     nodes: float
     only_scalars: bool
     through_views: bool
     line: Line | None
+    sharers: list[Place] = field(default_factory=list)
+
+    @property
+    def place(self) -> Place:
+        """The innermost name that has all the places in it."""
+        shared = set.intersection(*(set(place.outwards()) for place in self.places))
+        around = (outer for outer in self.places[0].outwards() if outer in shared and outer.name)
+        return next(around, self.places[0])
 
 
-class Ledger(Usage):
-    """A tracker that also knows which line made each storage."""
+@dataclass(frozen=True)
+class Comparison:
+    """`strays` is what was gained and no name leads to, if that grows too."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.first_node = graphs.next_node_number()
-        self._serials: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
-        self._counter = itertools.count()
-        self._lines: dict[int, Line | None] = {}
-
-    def _count(self, storage: UntypedStorage) -> None:
-        super()._count(storage)
-        self._lines[self._block(storage)[0]] = running_line()
-
-    def _block(self, storage: UntypedStorage) -> Block:
-        return self._serials.setdefault(storage, next(self._counter)), storage.nbytes()
-
-    def _blocks(self, tensors: Iterable[Tensor | UntypedStorage | None]) -> set[Block]:
-        storages = storages_in(list(tensors)).values()
-        # `torch.compile` keeps fake tensors, which have no memory and may have symbolic sizes.
-        return {self._block(storage) for storage in storages if storage.device.type != "meta"}
-
-    def run(self, step: Callable[[], object]) -> None:
-        with Watcher(self, None):
-            step()
-        gc.collect()
-
-    def level(self) -> Level:
-        """Python's own list of new objects adds the tensors that no operator made."""
-        tensors = live_tensors()
-        storages = [reference() for _, reference in list(self._live.values())]
-        blocks = self._blocks([*tensors, *storages])
-        nodes = graphs.nodes_behind(tensors, self.first_node)
-        return Level(sum(n_bytes for _, n_bytes in blocks), len(blocks), len(nodes))
-
-    def busiest_line(self) -> Line | None:
-        storages = storages_in([reference() for _, reference in list(self._live.values())])
-        return self._line_of(map(self._block, storages.values()))
-
-    def _line_of(self, blocks: Iterable[Block]) -> Line | None:
-        made: Counter[Line] = Counter()
-        for serial, n_bytes in sorted(blocks):
-            if line := self._lines.get(serial):
-                made[line] += n_bytes
-        return made.most_common(1)[0][0] if made else None
-
-    def growth(
-        self,
-        step: Callable[[], object],
-        roots: Callable[[], list[holders.Edge]],
-        steps: int,
-        *,
-        wide: bool,
-    ) -> list[Growth]:
-        """Compare what each name holds before and after some more steps."""
-        tree = holders.Place()
-        before = self._holdings(holders.walk(roots(), tree, grow=True, wide=wide))
-        for _ in range(steps):
-            self.run(step)
-        after = self._holdings(holders.walk(roots(), tree, grow=False, wide=wide))
-        old, new = (
-            {b for h in side.values() for b in h.direct | h.saved} for side in (before, after)
-        )
-
-        def rate(gained: set[Block], lost: set[Block]) -> float:
-            return (sum(n for _, n in gained - old) - sum(n for _, n in lost - new)) / steps
-
-        found = []
-        for place, now in after.items():
-            then = before.get(place, _Holding())
-            gained = now.direct - old
-            growth = Growth(
-                place,
-                n_bytes=rate(now.direct | now.saved, then.direct | then.saved),
-                saved_bytes=rate(now.saved - now.direct, then.saved - then.direct),
-                nodes=(now.nodes - then.nodes) / steps,
-                only_scalars=all(n_bytes <= 8 for _, n_bytes in gained),
-                through_views=bool(now.views - old),
-                line=self._line_of(gained),
-            )
-            if growth.n_bytes > 0 or growth.nodes > 0:
-                found.append(growth)
-        return sorted(found, key=lambda growth: (-growth.n_bytes, -growth.nodes))
-
-    def _holdings(
-        self, walked: Iterator[tuple[holders.Place, Tensor]]
-    ) -> dict[holders.Place, _Holding]:
-        tensors: dict[holders.Place, list[Tensor]] = defaultdict(list)
-        for place, tensor in walked:
-            if has_values(tensor):
-                tensors[place].append(tensor)
-        found = {}
-        for place, own in tensors.items():
-            nodes = graphs.nodes_behind(own, self.first_node)
-            saved = self._blocks(tensor for node in nodes for tensor in graphs.saved_by(node))
-            views = {
-                block
-                for tensor in own
-                for block in self._blocks([tensor])
-                if block[1] >= 2 * tensor.numel() * tensor.element_size()
-            }
-            found[place] = _Holding(self._blocks(own), saved, len(nodes), views)
-        return found
+    growths: list[Growth]
+    strays: Level | None
+    survey: Survey
 
 
-def live_tensors() -> list[Tensor]:
+def compare(
+    census: Census, step: Callable[[], object], roots: Callable[[], list[Edge]], steps: int
+) -> Comparison:
+    """Compare what each name holds before, during and after some more steps."""
+    tree, holdings, strays = Place(), [], []
+    for count in (0, steps // 2, steps - steps // 2):
+        survey = Survey()  # the last one would keep alive what the steps let go of
+        for _ in range(count):
+            census.run(step)
+        level = census.level()
+        with collector_paused():
+            survey = holders.survey(roots(), tree)
+        holdings.append({place: _holding(census, own) for place, own in survey.tensors.items()})
+        strays.append(_unheld(level, holdings[-1]))
+
+    # What a queue or a cache has dropped is set against what it has gained.
+    courses: dict[Place, _Course] = {}
+    for time, held in enumerate(holdings):
+        for place, holding in held.items():
+            heir = next((each for each in place.outwards() if each in survey.objects), place)
+            courses.setdefault(heir, [_Holding() for _ in holdings])[time].add(holding)
+    older = _Holding()
+    for holding in holdings[0].values():
+        older.add(holding)
+    growths = _merged(_each_once(census, courses, older, steps))
+    growths.sort(key=lambda growth: (-growth.n_bytes, -growth.nodes))
+    gained = strays[-1].without(strays[0])
+    return Comparison(
+        growths, Level(gained.blocks, gained.nodes) if _grows(strays) else None, survey
+    )
+
+
+def _holding(census: Census, tensors: list[Tensor]) -> _Holding:
+    nodes, found = graphs.nodes_behind(tensors), _Holding()
+    for tensor in tensors:
+        blocks = census.blocks([tensor])
+        found.direct |= blocks
+        found.views |= {b for b in blocks if b[1] >= 2 * tensor.numel() * tensor.element_size()}
+    found.blocks = found.direct | census.saved_blocks(nodes)
+    found.nodes = set(map(node_number, nodes))
+    found.heads = {node_number(each.grad_fn) for each in tensors if each.grad_fn is not None}
+    return found
+
+
+def _unheld(level: Level, holdings: dict[Place, _Holding]) -> _Holding:
+    found = _Holding(blocks=set(level.blocks), nodes=set(level.nodes))
+    for holding in holdings.values():
+        found.blocks -= holding.blocks
+        found.nodes -= holding.nodes
+    return found
+
+
+def _grows(course: _Course) -> bool:
+    if _rises(*(each.blocks for each in course)) or _rises(*(each.nodes for each in course)):
+        return True
+    # As with `torch.cat`: no more tensors, but each is replaced by a larger one.
+    first, middle, last = (each.blocks for each in course)
+    return bytes_of(first) < bytes_of(middle) < bytes_of(last) and not (middle - first) & last
+
+
+def _rises(first: set[Any], middle: set[Any], last: set[Any]) -> bool:
+    """Where things also leave, their number varies by chance, so it must rise both times."""
+    return first < last or len(first) < len(middle) < len(last)
+
+
+def _is_carried(course: _Course) -> bool:
+    """Whether the name's tensors are computed from its earlier ones, as a hidden state is."""
+    return bool(course[0].heads & (course[-1].nodes - course[-1].heads))
+
+
+def _gained(course: _Course) -> int:
+    return len(course[-1].direct) - len(course[0].direct)
+
+
+def _unshared(census: Census, course: _Course, older: _Holding) -> _Course:
+    """Without what other names had already, as with views of the data set, or saved weights.
+
+    What the steps made and keep handing over, as from a short queue to an archive, does count.
+    """
+    first, middle, last = (census.made(each.direct) for each in course)
+    own = course[0].blocks | (last if len(first) < len(middle) < len(last) else set())
     return [
-        each for each in gc.get_objects() if issubclass(type(each), Tensor) and has_values(each)
+        each.without(
+            _Holding(
+                blocks=(each.blocks & older.blocks) - own,
+                nodes=(each.nodes & older.nodes) - course[0].nodes,
+            )
+        )
+        for each in course
     ]
 
 
-@contextmanager
-def fresh_ledger() -> Iterator[Ledger]:
-    """Older objects are hidden from the collector meanwhile, which makes each census quick."""
-    gc.collect()
-    gc.freeze()
-    try:
-        yield Ledger()
-    finally:
-        gc.unfreeze()
+def _each_once(
+    census: Census, courses: dict[Place, _Course], older: _Holding, steps: int
+) -> list[Growth]:
+    """A graph that grows is behind many names. It is charged to the one that makes it grow."""
+    growing = [
+        (place, _unshared(census, course, older))
+        for place, course in courses.items()
+        if _grows(course) and (_is_carried(course) or not place.is_full)
+    ]
+    growing.sort(key=lambda pair: (-_gained(pair[1]), not _is_carried(pair[1])))
+    charged = [_Holding() for _ in range(3)]
+    found: list[tuple[Growth, _Holding]] = []
+    for place, course in growing:
+        own = [holding.without(taken) for holding, taken in zip(course, charged, strict=True)]
+        if _grows(own):
+            if (fresh := course[-1].without(course[0])).blocks or fresh.nodes:
+                found.append((_growth(census, place, own, fresh, steps), fresh))
+                for taken, holding in zip(charged, course, strict=True):
+                    taken.add(holding)
+        elif _gained(course) > 0 or _is_carried(course):
+            for growth, fresh in found:
+                if fresh.blocks & course[-1].blocks or fresh.nodes & course[-1].nodes:
+                    growth.sharers.append(place)
+                    break
+    return [growth for growth, _ in found]
+
+
+def _growth(census: Census, place: Place, course: _Course, fresh: _Holding, steps: int) -> Growth:
+    first, last = course[0], course[-1]
+    return Growth(
+        [place],
+        n_bytes=(bytes_of(last.blocks) - bytes_of(first.blocks)) / steps,
+        saved_bytes=(bytes_of(last.blocks - last.direct) - bytes_of(first.blocks - first.direct))
+        / steps,
+        nodes=(len(last.nodes) - len(first.nodes)) / steps,
+        only_scalars=all(n_bytes <= 8 for _, n_bytes in fresh.direct),
+        through_views=bool(fresh.views),
+        line=census.line_of(fresh.direct) or census.line_of(fresh.blocks),
+    )
+
+
+def _merged(growths: list[Growth]) -> list[Growth]:
+    """One line that feeds an entry for each layer is one leak."""
+    found: dict[tuple[str, str, Line | None], Growth] = {}
+    for growth in growths:
+        (place,) = growth.places
+        first = found.setdefault((place.pattern, place.bound, growth.line), growth)
+        if first is not growth:
+            first.places.append(place)
+            first.sharers += growth.sharers
+            first.n_bytes += growth.n_bytes
+            first.saved_bytes += growth.saved_bytes
+            first.nodes += growth.nodes
+            first.only_scalars &= growth.only_scalars
+            first.through_views |= growth.through_views
+    return list(found.values())

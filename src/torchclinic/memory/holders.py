@@ -1,27 +1,27 @@
-"""Walk Python's objects to find which of the reader's names leads to each tensor."""
+"""Give each tensor the best of the reader's names that lead to it."""
 
-import gc
+import re
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType
-from typing import Any
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
-import numpy as np
 from torch import Tensor, nn
 
-from torchclinic._origins import is_library
+from torchclinic._core import references
+from torchclinic._core.compat.modules import hook_tables
+from torchclinic._core.containers import ATOMS, Attribute
+from torchclinic._core.references import Edge
+from torchclinic._core.snapshot import Snapshot
+from torchclinic._core.tensors import has_values, untransformed
 
-_ATOMS = {type(None), bool, int, float, complex, str, bytes, range, CodeType}
-_MOST_OBJECTS = 3_000_000
-# IPython's other names for what its cells returned.
-_ALIASES = {"_", "__", "___", "_oh", "_ih", "_dh"}
-
-# A step from an object to one that it holds: (how it is reached, by what name, the object).
-# "attribute" and "item" continue the name so far. Any other way starts a new name.
-Edge = tuple[str, str, Any]
+_CONTAINERS = (dict, list, tuple, set, frozenset, deque)
+# The entries of a larger container go by its name, which keeps the work in step with their number.
+_MOST_NAMED_ENTRIES = 256
+_LBFGS_HISTORY = ("['old_dirs']", "['old_stps']", "['ro']", "['al']")
+_SPELT_KEYS = ATOMS | {Attribute}
 
 
 @dataclass(eq=False)
@@ -30,168 +30,155 @@ class Place:
 
     name: str = ""
     kind: str = ""
-    limit: int | None = None  # a deque's `maxlen`, here or further out
-    hook: str = ""
-    children: dict[tuple[str, str], "Place"] = field(default_factory=dict)
+    outer: "Place | None" = None
+    bound: str = ""  # why it will stop growing, if something here or further out has a limit
+    is_full: bool = False  # whether that limit has been reached
+    children: dict[tuple[str, Any], "Place"] = field(default_factory=dict)
 
-    def child(self, way: str, step: str) -> "Place":
-        if (way, step) not in self.children:
-            continues = way in ("attribute", "item")
-            name, kind = (self.name[:200] + step, self.kind) if continues else (step, way)
-            self.children[way, step] = Place(name, kind, self.limit, self.hook)
-        return self.children[way, step]
+    @property
+    def pattern(self) -> str:
+        """The same for `seen['a']` and `seen['b']`, and for `model.0.cache` and `model.1.cache`."""
+        return re.sub(r"\[.*?\]|\.\d+", "[]", self.name)
+
+    def child(self, edge: Edge, key: Any) -> "Place":
+        if (edge.way, key) not in self.children:
+            is_part = edge.way == "part"
+            name = self.name[:200] * is_part + edge.step
+            bound = "LBFGS stops at its `history_size`" if name.endswith(_LBFGS_HISTORY) else ""
+            self.children[edge.way, key] = Place(
+                name, self.kind if is_part else edge.way, self, bound or self.bound, self.is_full
+            )
+        return self.children[edge.way, key]
+
+    def outwards(self) -> list["Place"]:
+        """This place, and each that it lies in."""
+        found = [self]
+        while found[-1].outer is not None:
+            found.append(found[-1].outer)
+        return found
 
 
-def walk(
-    roots: Iterable[Edge], tree: Place, *, grow: bool, wide: bool = False
-) -> Iterator[tuple[Place, Tensor]]:
-    """Every tensor that the roots lead to, with the shortest name for it.
+@dataclass
+class Survey:
+    """What one walk found. It holds all of that, so it must be dropped before the next step."""
 
-    With `grow` false no name is added to `tree`: what is new since an earlier walk goes by the name
-    of the container that gained it. Libraries' own globals are entered only when `wide`.
+    tensors: dict[Place, list[Tensor]] = field(default_factory=dict)
+    objects: dict[Place, list[Any]] = field(default_factory=dict)  # those that have the name itself
+    hook_tables: list[dict[int, Any]] = field(default_factory=list)
+
+
+_OURS = (Snapshot, Place, Survey)  # these hold tensors too, but are not the reader's
+
+
+def survey(roots: Iterable[Edge], tree: Place) -> Survey:
+    """Every tensor that the roots lead to, under the shortest name for it.
+
+    The first survey of a `tree` adds the names. In later ones, whatever is new goes by the name of
+    the container that gained it.
     """
-    waiting = deque((tree.child(way, step), value, False) for way, step, value in roots)
-    seen: dict[int, object] = {}
-    hooked: dict[int, str] = {}
-    places: dict[int, Place] = {}
-    while waiting and len(seen) < _MOST_OBJECTS:
-        place, value, is_new = waiting.popleft()
+    is_first_survey, found = not tree.children, Survey()
+
+    def follow(context: tuple[Place, bool], owner: Any, edge: Edge) -> tuple[Place, bool] | None:
+        place, is_named = context
+        if issubclass(type(edge.held), _OURS):
+            return None
+        if edge.key is ...:
+            return context
+        if not is_named or (
+            size_of(owner) > _MOST_NAMED_ENTRIES and type(edge.key) is not Attribute
+        ):
+            return None if _is_plain_record(edge.held) else (place, False)
+        key = _identity(owner, edge)
+        is_known = is_first_survey or (edge.way, key) in place.children
+        return (place.child(edge, key), True) if is_known else (place, False)
+
+    starts = [((tree.child(edge, edge.key), True), edge.held) for edge in roots]
+    for (place, is_named), value, is_first in references.walk(starts, follow):
         kind = type(value)  # `isinstance` would run a proxy's own code
-        if issubclass(kind, Tensor):
-            yield place, value
-        if id(value) in seen or kind is Place:
-            continue
-        seen[id(value)], places[id(value)] = value, place
-        if kind is deque and not is_new:
-            place.limit = value.maxlen
-        if issubclass(kind, nn.Module):
-            hooked.update(_used_by_hooks(value))
-        for way, step, held in _edges(value, wide):
-            if type(held) not in _ATOMS:
-                known = not is_new and (grow or (way, step) in place.children)
-                waiting.append((place.child(way, step) if known else place, held, not known))
-    for key, hook in hooked.items():
-        if key in places:
-            places[key].hook = hook
+        if issubclass(kind, Tensor) and has_values(value):
+            found.tensors.setdefault(place, []).append(untransformed(value))
+        if is_named:
+            found.objects.setdefault(place, []).append(value)
+        if is_first and issubclass(kind, nn.Module | Tensor):
+            found.hook_tables += filter(None, hook_tables(value).values())
+        if is_first_survey and is_named and issubclass(kind, deque) and value.maxlen is not None:
+            place.bound = f"stops at {value.maxlen:,} entries"
+            place.is_full = size_of(value) == value.maxlen
+    return found
 
 
-def loaded_modules(*, wide: bool) -> list[Edge]:
-    """The globals of the reader's own files and notebook, or with `wide` every module."""
-    main = _variables("global variable", vars(sys.modules["__main__"]))
-    modules = [("module", name, module) for name, module in list(sys.modules.items())]
-    return [*main, *(edge for edge in modules if wide or _is_readers(edge[2]))]
+def _is_plain_record(value: Any) -> bool:
+    """Only numbers and text, as in most of a data set. Telling so is quicker than walking it."""
+    if type(value) is dict:
+        return ATOMS.issuperset(map(type, (*value, *value.values())))
+    return type(value) in (list, tuple) and ATOMS.issuperset(map(type, value))
 
 
-def _is_readers(module: object) -> bool:
-    filename = _attributes(module).get("__file__")
-    return isinstance(filename, str) and not is_library(filename)
-
-
-def _attributes(value: object) -> dict[str, Any]:
-    with suppress(AttributeError, TypeError):
-        attributes = object.__getattribute__(value, "__dict__")
-        if isinstance(attributes, dict):
-            return attributes
-    return {}
-
-
-def _variables(way: str, namespace: dict[str, Any]) -> list[Edge]:
-    names = [name for name in list(namespace) if isinstance(name, str) and name not in _ALIASES]
-    return [(way, name, namespace[name]) for name in names if not name.startswith("__")]
-
-
-def _edges(value: Any, wide: bool) -> list[Edge]:
+def size_of(value: Any) -> int:
+    """How many entries a container has, without running its own code. 0 for anything else."""
     kind = type(value)
-    if kind is FunctionType:
-        return _function_edges(value)
-    if kind is MethodType:
-        return [("object", "self", value.__self__), ("attribute", "", value.__func__)]
-    if kind is BuiltinFunctionType:
-        return [("attribute", ".__self__", value.__self__)]
-    if kind is FrameType:
-        return [
-            ("attribute", f"<local {n}>", held) for n, held in enumerate(gc.get_referents(value))
-        ]
-    if issubclass(kind, ModuleType):
-        variables = (
-            _variables("attribute", _attributes(value)) if wide or _is_readers(value) else []
+    if kind in _CONTAINERS:
+        return len(value)
+    if not issubclass(kind, _CONTAINERS):
+        return 0
+    return next(base for base in _CONTAINERS if issubclass(kind, base)).__len__(value)
+
+
+def _identity(owner: Any, edge: Edge) -> Any:
+    """What a child is known by from one survey to the next. In a queue, positions shift."""
+    if type(edge.key) is int and not issubclass(type(owner), dict):
+        return id(edge.held)
+    return edge.step if type(edge.key) in _SPELT_KEYS else id(edge.key)
+
+
+def near_roots(step: Any, given: dict[str, Any]) -> list[Edge]:
+    """Where to look. The step's own names come first, so that they are the ones used."""
+    own = [Edge("object", "step", step)]
+    if type(step) is MethodType:
+        own = references.edges(step)
+    elif type(step) is FunctionType:  # it may be the reader's, and yet be installed
+        own = references.edges(step) + references.variables(step.__globals__)
+    return [*own, *(Edge("argument", name, value) for name, value in given.items())]
+
+
+def far_roots(lodging: "Lodging | None" = None) -> list[Edge]:
+    """All of the reader's modules, which may hold far more than the step can reach."""
+    found = references.variables(vars(sys.modules["__main__"]))
+    found += (each for each in _modules() if references.readers_globals(each.held) is not None)
+    if lodging is not None:
+        own = (
+            each for each in references.edges(lodging.owner, wide=True) if each.key == lodging.key
         )
-        return [(way, f".{name}", held) for way, name, held in variables]
-    if issubclass(kind, type):
-        if not wide and _is_installed(value):
-            return []
-        return [("attribute", f".{name}", held) for name, held in list(vars(value).items())]
-    if issubclass(kind, np.ndarray):
-        return [("attribute", "", value.base)]
-
-    attributes = _attributes(value)
-    edges: list[Edge] = []
-    if issubclass(kind, nn.Module):
-        tables = [attributes.get(name, {}) for name in ("_modules", "_parameters", "_buffers")]
-        attributes = {k: v for table in (*tables, attributes) for k, v in table.items()}
-        attributes = {k: v for k, v in attributes.items() if not any(v is t for t in tables)}
-    edges += (("attribute", f".{name}", held) for name, held in list(attributes.items()))
-    if issubclass(kind, Tensor):
-        if value.is_leaf or value.retains_grad:
-            edges.append(("attribute", ".grad", value.grad))
-        return [*edges, ("attribute", "._backward_hooks", value._backward_hooks)]
-    if issubclass(kind, dict):
-        for index, (key, held) in enumerate(list(dict.items(value))):
-            step = f"[{key!r}]" if type(key) in _ATOMS else f"[<key {index}>]"
-            edges += [("item", step, held), ("item", f"<key {index}>", key)]
-    elif kind in (list, tuple, deque):
-        edges += (("item", f"[{i}]", v) for i, v in enumerate(list(value)) if type(v) not in _ATOMS)
-    elif not issubclass(kind, nn.Module):
-        for name in vars(kind).get("__slots__", ()):
-            with suppress(AttributeError, TypeError):
-                edges.append(("attribute", f".{name}", object.__getattribute__(value, name)))
-        named = {id(attributes), *(id(held) for _, _, held in edges)}
-        edges += (("item", "", held) for held in gc.get_referents(value) if id(held) not in named)
-    return [*edges, ("class", kind.__name__, kind)]
+        found += (Edge("library variable", lodging.name, each.held) for each in own)
+    return found
 
 
-def _is_installed(kind: type) -> bool:
-    name = vars(kind).get("__module__")
-    if not isinstance(name, str):
-        return True
-    return name != "__main__" and name in sys.modules and not _is_readers(sys.modules[name])
+def _modules() -> list[Edge]:
+    return [Edge("module", name, module) for name, module in list(sys.modules.items())]
 
 
-def _function_edges(function: FunctionType) -> list[Edge]:
-    code, edges = function.__code__, []
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # not assigned yet
-            edges.append(("closure variable", name, cell.cell_contents))
-    defaults = zip(
-        code.co_varnames[: code.co_argcount][::-1],
-        (function.__defaults__ or ())[::-1],
-        strict=False,
-    )
-    for name, held in (*defaults, *(function.__kwdefaults__ or {}).items()):
-        edges.append(("default argument", name, held))
-    if not is_library(code.co_filename):
-        used = {name: function.__globals__.get(name) for name in _names_in(code)}
-        edges += _variables("global variable", used)
-    return [*edges, *(("attribute", f".{name}", held) for name, held in vars(function).items())]
+class Lodging(NamedTuple):
+    """A variable of a library's module or class. It may be rebound, so it is read anew."""
+
+    name: str
+    owner: Any
+    key: str
 
 
-def _names_in(code: CodeType) -> list[str]:
-    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
+def lodging_of(is_wanted: Callable[[Tensor], bool]) -> Lodging | None:
+    """The nearest library variable that leads to such a tensor, if there is one.
 
+    Libraries hold millions of objects, so this walk names nothing else and stops when it can.
+    """
 
-def _used_by_hooks(module: nn.Module) -> Iterator[tuple[int, str]]:
-    for table in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks"):
-        for hook in _attributes(module).get(table, {}).values():
-            if type(hook) is FunctionType:
-                yield from ((id(held), hook.__name__) for _, _, held in _function_edges(hook))
+    def follow(last: tuple[Any, Any], owner: Any, edge: Edge) -> tuple[Any, Any] | None:
+        if issubclass(type(edge.held), _OURS):
+            return None
+        return (owner, edge.key) if issubclass(type(owner), ModuleType | type) else last
 
-
-def own_variables(function: Any) -> list[Edge]:
-    """What a step can reach by name. These come first, so that its own names are the ones used."""
-    kind = type(function)
-    return (
-        _edges(function, False)
-        if kind in (FunctionType, MethodType)
-        else [("object", "step", function)]
-    )
+    starts = [((None, None), edge.held) for edge in _modules()]
+    for (owner, key), value, _ in references.walk(starts, follow, wide=True):
+        is_tensor = issubclass(type(value), Tensor) and has_values(value)
+        if is_tensor and owner is not None and is_wanted(untransformed(value)):
+            return Lodging(f"{owner.__name__}.{key}", owner, key)
+    return None

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torchclinic._core.devices import started_accelerator
+from torchclinic._core.packages import require
 from torchclinic._text import counted, format_bytes
-from torchclinic.memory.cards import gpus
+from torchclinic.memory.nvidia_smi import gpus
 from torchclinic.memory.tracking import Usage, track
 from torchclinic.report import ClinicError
 
 if TYPE_CHECKING:
-    from torchclinic._figures import Picture
+    from torchclinic._core.figures import Picture
 
 
 class Monitor:
@@ -25,19 +27,17 @@ class Monitor:
     def record(self) -> None:
         """Take one reading. On CUDA it runs `nvidia-smi`, which takes tens of milliseconds."""
         earlier = len(self.series["tensors"])
-        readings: dict[str, int | None] = {"tensors": self._usage.current}
-        if torch.cuda.is_initialized():
-            device = torch.device("cuda", torch.cuda.current_device())
-            readings["allocated"] = torch.cuda.memory_allocated()
-            readings["reserved"] = torch.cuda.memory_reserved()
-            used = (card.memory_used for card in gpus() if card.device == device)
-            readings["nvidia-smi (GPUtil)"] = next(used, None)
-        for name, value in readings.items():
-            self.series.setdefault(name, [None] * earlier).append(value)
+        readings = {"tensors": self._usage.current, **_device_readings()}
+        for name in {**self.series, **readings}:
+            self.series.setdefault(name, [None] * earlier).append(readings.get(name))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"series": {name: list(values) for name, values in self.series.items()}}
 
     def plot(self) -> "Picture":
         if not self.series["tensors"]:
             raise ClinicError("There is nothing to plot. Call `record()` once in each iteration.")
+        require("matplotlib", "Drawing a figure")
         from torchclinic.memory.charts import readings
 
         return readings(self.series)
@@ -48,6 +48,25 @@ class Monitor:
             if known := [value for value in values if value is not None]:
                 lines.append(f"{name}: from {format_bytes(known[0])} to {format_bytes(known[-1])}")
         return "\n".join(lines)
+
+
+def _device_readings() -> dict[str, int | None]:
+    """Empty without an accelerator, and for one whose allocator keeps no figures."""
+    if (device := started_accelerator()) is None:
+        return {}
+    try:
+        if device.type == "mps":
+            used = torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory()
+        else:
+            used = torch.accelerator.memory_allocated(), torch.accelerator.memory_reserved()
+    except RuntimeError:
+        return {}
+    found: dict[str, int | None] = {"allocated": used[0], "reserved": used[1]}
+    if device.type != "cuda":
+        return found if any(used) else {}
+    device = torch.device("cuda", torch.accelerator.current_device_index())
+    cards = (card.memory_used for card in gpus() if card.device == device)
+    return {**found, "nvidia-smi (GPUtil)": next(cards, None)}
 
 
 @contextmanager

@@ -1,29 +1,24 @@
 """Answer "will it fit?" without allocating."""
 
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchclinic._calling import tensors_in
-from torchclinic._optimizers import check_types
+from torchclinic._core.arguments import check_bytes, check_types
+from torchclinic._core.containers import tensors_in
+from torchclinic._core.devices import as_device
+from torchclinic._core.packages import require
 from torchclinic._text import escaped, format_bytes, listed, table_html, table_text
-from torchclinic.memory.tracking import check_bytes
 from torchclinic.report import ClinicError
 
 if TYPE_CHECKING:
-    from torchclinic._figures import Picture
-    from torchclinic.memory.rehearsal import Rehearsal
+    from torchclinic._core.figures import Picture
+    from torchclinic.memory.fake_step import FakeStep
 
 _HEADER = ("part", "at its largest", "at the peak")
-_UNSEEN = (
-    "Not counted on CUDA: the context, cuDNN's and cuBLAS's workspaces, and fragmentation. Leave "
-    "room for them."
-)
 
 
 class Prediction:
@@ -33,9 +28,10 @@ class Prediction:
     are each part at its own largest, so they may add up to more. `at_peak` adds up to `peak`.
     """
 
-    def __init__(self, rehearsal: "Rehearsal") -> None:
-        self._rehearsal = rehearsal
-        self._timeline, self._phases = _rehearse(rehearsal, rehearsal.rows)
+    def __init__(self, step: "FakeStep") -> None:
+        self._step = step
+        self._timeline, self._phases = _run(step, step.rows)
+        self.note = _unseen(step)
         totals = _totals(self._timeline)
         self.peak = max(totals)
         moment = totals.index(self.peak)
@@ -48,9 +44,20 @@ class Prediction:
     def __int__(self) -> int:
         return self.peak
 
+    def to_dict(self) -> dict[str, Any]:
+        """`timeline` has each part's bytes after each event, and `phases` where each one starts."""
+        return {
+            "device": self._step.planned.type,
+            "rows": self._step.rows,
+            **{name: value for name, value in vars(self).items() if not name.startswith("_")},
+            "at_peak": dict(self.at_peak),
+            "timeline": {part: list(values) for part, values in self._timeline.items()},
+            "phases": dict(self._phases),
+        }
+
     def largest_batch(self, n_bytes: float) -> int:
-        """The most rows whose step stays within `n_bytes`, or 0. It rehearses a few more sizes."""
-        allowed, rows = check_bytes(n_bytes), self._rehearsal.rows
+        """The most rows whose step stays within `n_bytes`, or 0. It tries a few more sizes."""
+        allowed, rows = check_bytes(n_bytes), self._step.rows
         peaks = {rows: self.peak}
         good, bad = (rows, None) if self.peak <= allowed else (0, rows)
         while bad is None or bad - good > 1:
@@ -58,12 +65,13 @@ class Prediction:
             if size > 2**40:
                 raise ClinicError("Memory does not grow with the example's first dimension.")
             # BatchNorm refuses a batch of one, so two rows stand in for it.
-            peaks[size] = max(_totals(_rehearse(self._rehearsal, max(size, min(rows, 2)))[0]))
+            peaks[size] = max(_totals(_run(self._step, max(size, min(rows, 2)))[0]))
             good, bad = (size, bad) if peaks[size] <= allowed else (good, size)
         return good
 
     def plot(self) -> "Picture":
         """The parts, stacked, through forward, backward and the update."""
+        require("matplotlib", "Drawing a figure")
         from torchclinic.memory.charts import stacked
 
         return stacked({k: v for k, v in self._timeline.items() if any(v)}, self._phases)
@@ -76,10 +84,10 @@ class Prediction:
         return [*rows, ["peak", "", format_bytes(self.peak)]]
 
     def __repr__(self) -> str:
-        return f"{table_text(_HEADER, self._rows())}\n{_UNSEEN}"
+        return f"{table_text(_HEADER, self._rows())}\n{self.note}"
 
     def _repr_html_(self) -> str:
-        return f"{table_html(_HEADER, self._rows())}<p>{escaped(_UNSEEN)}</p>"
+        return f"{table_html(_HEADER, self._rows())}<p>{escaped(self.note)}</p>"
 
 
 def predict_peak(
@@ -97,13 +105,13 @@ def predict_peak(
     The model may be on the meta device, and `example_input` may be just a shape. `optimizer` is an
     instance, a class, a name such as "adam", or a function of the parameters. `loss` takes the
     output, or the output and a target. `device` says whose defaults to follow: the model's, or
-    "cuda" to plan for a card from a laptop.
+    one such as "cuda" or "mps", which need not be present.
 
     >>> layer = nn.Linear(1024, 1024, bias=False, device="meta")
     >>> predict_peak(layer, (8, 1024), optimizer="adam").optimizer_state // 2**20
     8
     """
-    from torchclinic.memory.rehearsal import Rehearsal  # fake tensors are slow to import
+    from torchclinic.memory.fake_step import FakeStep  # fake tensors are slow to import
 
     check_types(model)
     first = next(model.parameters(), torch.empty(0))
@@ -115,20 +123,21 @@ def predict_peak(
         raise ClinicError("The example input holds no tensor. Give a batch, or its shape.")
     if loss is not None and not callable(loss):
         raise ClinicError("`loss` must be a function of the model's output, not a computed loss.")
-    for_cuda = str(device or first.device).startswith("cuda")
+    planned = first.device if device is None else as_device(device)
+    planned = torch.device("cpu") if planned.type == "meta" else planned
     if autocast is True:
-        autocast = torch.float16 if for_cuda else torch.bfloat16
+        autocast = torch.bfloat16 if planned.type == "cpu" else torch.float16
     if autocast not in (None, False, torch.float16, torch.bfloat16):
         raise ClinicError(f"autocast is {autocast!r}. Give torch.float16, torch.bfloat16 or None.")
     return Prediction(
-        Rehearsal(
+        FakeStep(
             model,
             example_input,
             target,
             _optimizer_from(optimizer),
             loss,
             autocast or None,
-            for_cuda,
+            planned,
             torch.is_grad_enabled(),
         )
     )
@@ -145,10 +154,9 @@ def _optimizer_from(given: Any) -> Any:
     return getattr(torch.optim, names[given.lower()])
 
 
-def _rehearse(rehearsal: "Rehearsal", rows: int) -> tuple[dict[str, list[int]], dict[str, int]]:
+def _run(step: "FakeStep", rows: int) -> tuple[dict[str, list[int]], dict[str, int]]:
     try:
-        with _without_fake_tensor_log():
-            return rehearsal.run(rows)
+        return step.run(rows)
     except ClinicError:
         raise
     except Exception as error:
@@ -159,15 +167,14 @@ def _rehearse(rehearsal: "Rehearsal", rows: int) -> tuple[dict[str, list[int]], 
         ) from error
 
 
-@contextmanager
-def _without_fake_tensor_log() -> Iterator[None]:
-    """torch logs a whole traceback for an error that it then raises."""
-    log = logging.getLogger("torch._subclasses.fake_tensor")
-    earlier, log.disabled = log.disabled, True
-    try:
-        yield
-    finally:
-        log.disabled = earlier
+def _unseen(step: "FakeStep") -> str:
+    if step.planned.type in ("cpu", "cuda"):
+        where = "CUDA: the context, cuDNN's and cuBLAS's workspaces"
+    else:
+        where = f"{step.planned.type}: the driver's own memory, its kernels' workspaces"
+    recurrent = " Recurrent layers are an estimate, since the device's own kernel may keep more."
+    note = f"Not counted on {where}, and fragmentation. Leave room for them."
+    return note + recurrent * step.unrolls_recurrence
 
 
 def _totals(timeline: dict[str, list[int]]) -> list[int]:

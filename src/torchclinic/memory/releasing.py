@@ -7,11 +7,14 @@ import weakref
 from types import TracebackType
 from typing import Any
 
+from torch import Tensor
+
+from torchclinic._core import references
+from torchclinic._core.devices import empty_cache
+from torchclinic._core.tensors import storages_in
 from torchclinic._text import format_bytes
-from torchclinic.memory import graphs, holders
-from torchclinic.memory.failures import empty_cache
-from torchclinic.memory.growth import live_tensors
-from torchclinic.memory.tracking import storages_in
+from torchclinic.memory import graphs
+from torchclinic.memory.census import live_tensors
 
 
 class Freed(int):
@@ -19,6 +22,9 @@ class Freed(int):
 
     def __repr__(self) -> str:
         return f"Freed {format_bytes(self)} of tensors."
+
+    def to_dict(self) -> dict[str, int]:
+        return {"freed": int(self)}
 
     def __format__(self, specification: str) -> str:
         return format(int(self), specification) if specification else repr(self)
@@ -88,4 +94,11 @@ def _forget_results(shell: Any) -> None:
 
 
 def _holds_tensors(value: object) -> bool:
-    return any(True for _ in holders.walk([("result", "", value)], holders.Place(), grow=False))
+    """A function leads to all of the reader's globals, which stay whatever becomes of a result."""
+
+    def follow(context: bool, _owner: Any, edge: references.Edge) -> bool | None:
+        return None if edge.way in ("global variable", "class") else context
+
+    return any(
+        issubclass(type(held), Tensor) for _, held, _ in references.walk([(True, value)], follow)
+    )

@@ -2,17 +2,20 @@
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchclinic._core.arguments import check_bytes
+from torchclinic._core.calling import uncompiled
+from torchclinic._core.compat.dispatch import TorchDispatchMode, compiler_is_loaded
+from torchclinic._core.random_state import preserved_random_state
+from torchclinic._core.tensors import storages_in
 from torchclinic._text import format_bytes
-from torchclinic.report import ClinicError
+from torchclinic.memory.out_of_memory import simulated, unmasked
 
 aten = torch.ops.aten
 
@@ -34,6 +37,10 @@ class Usage:
     def __repr__(self) -> str:
         return f"Usage(peak={format_bytes(self.peak)}, current={format_bytes(self.current)})"
 
+    def to_dict(self) -> dict[str, Any]:
+        history = None if self.history is None else list(self.history)
+        return {"peak": self.peak, "current": self.current, "history": history}
+
     def _growth(self, storage: UntypedStorage) -> int:
         return storage.nbytes() - self._live.get(id(storage), (0,))[0]
 
@@ -50,32 +57,9 @@ class Usage:
         self.current -= self._live.pop(key, (0,))[0]
 
 
-def storages_in(value: object) -> dict[int, UntypedStorage]:
-    """Every storage behind a tensor, or behind nested lists of them, by its `id`."""
-    return _storages(value, {})
+class CountingMode(TorchDispatchMode):
+    """Adds each operator's new storages to `usage`, and refuses those beyond `budget`."""
 
-
-def _storages(value: object, found: dict[int, UntypedStorage]) -> dict[int, UntypedStorage]:
-    if isinstance(value, Tensor):
-        if hasattr(value, "__tensor_flatten__"):  # a subclass that wraps other tensors
-            _storages([getattr(value, name) for name in value.__tensor_flatten__()[0]], found)
-        elif value.layout == torch.sparse_coo:
-            _storages([value._indices(), value._values()], found)
-        elif value.layout in (torch.sparse_csr, torch.sparse_bsr):
-            _storages([value.crow_indices(), value.col_indices(), value.values()], found)
-        elif value.layout in (torch.sparse_csc, torch.sparse_bsc):
-            _storages([value.ccol_indices(), value.row_indices(), value.values()], found)
-        elif value.layout == torch.strided and value.device.type != "meta":
-            _storages(value.untyped_storage(), found)
-    elif isinstance(value, UntypedStorage):
-        found[id(value)] = value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            _storages(item, found)
-    return found
-
-
-class Watcher(TorchDispatchMode):
     supports_higher_order_operators = True  # such as `torch.cond`: their results are counted
 
     def __init__(self, usage: Usage, budget: int | None) -> None:
@@ -87,7 +71,7 @@ class Watcher(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        older = {key: s.nbytes() for key, s in _storages([args, list(kwargs.values())], {}).items()}
+        older = {key: s.nbytes() for key, s in storages_in((*args, *kwargs.values())).items()}
         if func is aten.lift_fresh.default:
             older.clear()  # `torch.tensor(data)` allocates first, and passes by only afterwards
         elif func is aten.copy_.default and self._is_storage_clone(args[0]):
@@ -97,13 +81,13 @@ class Watcher(TorchDispatchMode):
         result = func(*args, **kwargs)
         made = [
             storage
-            for key, storage in _storages(result, {}).items()
+            for key, storage in storages_in(result).items()
             if storage.nbytes() != older.get(key)  # new, or reallocated by `out=` or `resize_`
         ]
         wanted = sum(map(self.usage._growth, made))
         if self.budget is not None and wanted > 0 and self.usage.current + wanted > self.budget:
             del result, made  # or the traceback would keep what was refused
-            raise torch.OutOfMemoryError(
+            raise simulated(
                 f"The simulated card is out of memory (torchclinic.memory.limit). Tried to "
                 f"allocate {format_bytes(wanted)} in {func.name().partition('.')[0]}, with "
                 f"{format_bytes(self.usage.current)} of {format_bytes(self.budget)} in use."
@@ -118,6 +102,28 @@ class Watcher(TorchDispatchMode):
 
 
 @contextmanager
+def within_budget(usage: Usage, budget: int) -> Iterator[None]:
+    """Backward runs on the caller's thread meanwhile.
+
+    On an accelerator's own thread, TorchScript leaves our refusal pending, and a later step fails.
+    """
+    with torch.autograd.set_multithreading_enabled(False), CountingMode(usage, budget):
+        yield
+
+
+def eagerly() -> AbstractContextManager[None]:
+    """`uncompiled`, which also holds for code that is first compiled inside the block.
+
+    Code that meets a dispatch mode is otherwise marked as never to be compiled. The mode's first
+    operator would load the compiler anyway, which draws random numbers.
+    """
+    if compiler_is_loaded():
+        return uncompiled()
+    with preserved_random_state():
+        return torch.compiler.set_stance("force_eager")
+
+
+@contextmanager
 def track(*, history: bool = False) -> Iterator[Usage]:
     """Measure the tensors made inside the block, on any device. Views cost nothing.
 
@@ -128,7 +134,7 @@ def track(*, history: bool = False) -> Iterator[Usage]:
     Usage(peak=8.0 KiB, current=4.0 KiB)
     """
     usage = Usage(history=history)
-    with Watcher(usage, None):
+    with eagerly(), CountingMode(usage, None):
         yield usage
 
 
@@ -140,14 +146,5 @@ def limit(n_bytes: float, *, history: bool = False) -> Iterator[Usage]:
     thrown away, so this is no protection from a single allocation that the machine cannot make.
     """
     allowed, usage = check_bytes(n_bytes), Usage(history=history)
-    with Watcher(usage, allowed):
+    with eagerly(), unmasked(), within_budget(usage, allowed):
         yield usage
-
-
-def check_bytes(n_bytes: float) -> int:
-    if isinstance(n_bytes, bool) or not isinstance(n_bytes, Real) or not 0 <= n_bytes < 2**63:
-        raise ClinicError(
-            f"{n_bytes!r} is not a memory limit. Give a number of bytes, such as 200 * 2**20 "
-            "for 200 MiB."
-        )
-    return int(n_bytes)

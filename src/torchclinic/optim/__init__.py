@@ -2,6 +2,6 @@
 
 from torchclinic.optim.auditing import audit
 from torchclinic.optim.rebinding import rebind
-from torchclinic.optim.watching import Changes, changes
+from torchclinic.optim.weight_changes import Changes, changes
 
 __all__ = ["Changes", "audit", "changes", "rebind"]

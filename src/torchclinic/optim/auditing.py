@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchclinic._optimizers import SHAPED, check_types, held, wrong_shapes
-from torchclinic._tensors import has_values
+from torchclinic._core.arguments import as_list, check_parts
+from torchclinic._core.optimizers import SHAPED, held, innermost, wrong_shapes
+from torchclinic._core.sharding import reshard
+from torchclinic._core.tensors import has_values
 from torchclinic._text import counted
 from torchclinic.optim.schedules import check_scheduler
 from torchclinic.optim.structure import lost_ties, unregistered
@@ -29,18 +31,13 @@ def audit(
     >>> audit(model, optimizer).findings[0].names
     ('bias',)
     """
-    models = list(model) if isinstance(model, list | tuple) else [model]
-    schedulers = list(scheduler) if isinstance(scheduler, list | tuple) else [scheduler]
+    models, schedulers = as_list(model), as_list(scheduler)
     if not models or not optimizers:
         raise ClinicError("Give a model and its optimizer: `audit(model, optimizer)`.")
-    for each in models:
-        check_types(each)
-    root = nn.ModuleList(models) if len(models) > 1 else models[0]  # type: ignore[arg-type]
-    assert isinstance(root, nn.Module)
-    for optimizer in optimizers:
-        for each_scheduler in schedulers or [None]:
-            check_types(root, optimizer, each_scheduler)
-    optimizers = tuple(dict.fromkeys(optimizers))
+    check_parts(models, optimizers, schedulers)
+    root = nn.ModuleList(models) if len(models) > 1 else models[0]
+    optimizers = tuple(dict.fromkeys(map(innermost, optimizers)))
+    reshard(root.modules())
 
     named = dict(root.named_parameters())
     names = {id(parameter): name for name, parameter in named.items()}
@@ -56,9 +53,8 @@ def audit(
     ]
     for optimizer in optimizers:
         findings += _state(optimizer, names)
-    for each_scheduler in schedulers:
-        if each_scheduler is not None:
-            findings += check_scheduler(each_scheduler, optimizers)
+    for each in filter(None, schedulers):
+        findings += check_scheduler(each, optimizers)
     return Report(findings, title="Optimizer audit")
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchclinic._optimizers import held
-from torchclinic._tensors import has_values, same_values
+from torchclinic._core.optimizers import held
+from torchclinic._core.tensors import has_values, host_copy, same_values
 from torchclinic._wrappers import WRAPPER_STEPS, bare_name, bare_parameters
 from torchclinic.plan import Plan
 
@@ -127,7 +127,7 @@ def _equal_sets(
     buckets: dict[Hashable, list[tuple[Tensor, list[Tensor], list[Tensor]]]] = defaultdict(list)
     for side, tensors in enumerate((olds, news)):
         for tensor in filter(has_values, tensors):
-            values = tensor.detach().to("cpu", torch.cfloat if tensor.is_complex() else torch.float)
+            values = host_copy(tensor).to(torch.cfloat if tensor.is_complex() else torch.float)
             bucket = buckets[values.shape, repr(values.to_dense().flatten()[:4].tolist())]
             found = next((each for each in bucket if same_values(each[0], values)), None)
             if found is None:

@@ -9,8 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchclinic._optimizers import SHAPED, check_types, cut_state, held, wrong_shapes
-from torchclinic._tensors import has_values
+from torchclinic._core.arguments import check_types
+from torchclinic._core.compat.optimizers import refresh_lbfgs
+from torchclinic._core.interrupts import uninterrupted
+from torchclinic._core.optimizers import SHAPED, cut_state, held, wrong_shapes
+from torchclinic._core.sharding import reshard
+from torchclinic._core.tensors import has_values
 from torchclinic._text import counted, listed
 from torchclinic._wrappers import bare_parameters
 from torchclinic.optim.auditing import not_in_optimizer
@@ -57,6 +61,7 @@ def rebind(
     if scheduler is not None:
         require_attachable(scheduler, optimizer)
 
+    reshard(model.modules())
     names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
     pairing = pair(model, optimizer, source, plan)
     dead = [old for old in held(optimizer) if old not in pairing.successor]
@@ -92,11 +97,12 @@ def rebind(
     findings += _ties(model, source)
 
     # Everything is decided, and nothing below can refuse.
-    if members[-1]:
-        findings.append(_add_group(optimizer, has_scheduler=scheduler is not None))
-    _install(optimizer, members, states, names)
-    if scheduler is not None:
-        findings += attach(scheduler, optimizer)
+    with uninterrupted():
+        if members[-1]:
+            findings.append(_add_group(optimizer, has_scheduler=scheduler is not None))
+        _install(optimizer, members, states, names)
+        if scheduler is not None:
+            findings += attach(scheduler, optimizer)
     return Report(findings, title="Rebind")
 
 
@@ -236,7 +242,7 @@ def _install(
                 settings = {key: group[key] for key in ("initial_accumulator_value", "fused")}
                 optimizer.state.update(torch.optim.Adagrad(fresh, **settings).state)
     if isinstance(optimizer, torch.optim.LBFGS):
-        vars(optimizer).update(_params=optimizer.param_groups[0]["params"], _numel_cache=None)
+        refresh_lbfgs(optimizer)
 
 
 def _describe(

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
-from torchclinic._optimizers import PER_GROUP, nested_schedulers
+from torchclinic._core.compat.optimizers import LAST_LR
+from torchclinic._core.optimizers import PER_GROUP, innermost, nested_schedulers
 from torchclinic._text import counted
 from torchclinic.report import ClinicError, Finding
 
@@ -27,21 +28,23 @@ _REPAIR = "Call `tc.optim.rebind(model, optimizer, scheduler=scheduler)`, which 
 
 
 def check_scheduler(scheduler: Any, optimizers: Sequence[Optimizer]) -> Iterator[Finding]:
-    parts = list(nested_schedulers(scheduler))
+    parts = nested_schedulers(scheduler)
+    scheduler = parts[0]
     # SequentialLR restarts each of its schedulers from the rates that it saw when it was built.
     restarts = any(isinstance(part, lr_scheduler.SequentialLR) for part in parts)
     for part in parts:
         name = type(part).__name__
         if part is not scheduler:
             name += f" inside {type(scheduler).__name__}"
-        if part.optimizer is not scheduler.optimizer or part.optimizer not in optimizers:
+        steered = innermost(part.optimizer)
+        if steered is not innermost(scheduler.optimizer) or steered not in optimizers:
             message = f"The {name} holds another optimizer, so it sets no learning rate here."
             yield Finding("scheduler-elsewhere", "error", message, _REPAIR, (name,))
             if part is scheduler:
                 return
             continue
         groups = len(part.optimizer.param_groups)
-        known = min(map(len, _lists(part, but="_last_lr").values()), default=groups)
+        known = min(map(len, _lists(part, but=LAST_LR).values()), default=groups)
         adapts = isinstance(part, _RELATIVE) or getattr(part, "default_min_lr", None) is not None
         if known != groups and (restarts or not adapts):
             # Cosine annealing reads its list only when it turns round, after T_max.
@@ -84,7 +87,7 @@ def require_attachable(scheduler: Any, optimizer: Optimizer) -> None:
 
 def attach(scheduler: Any, optimizer: Optimizer) -> Iterator[Finding]:
     """Point `scheduler` at `optimizer`, and give it a schedule for every group."""
-    parts = list(nested_schedulers(scheduler))
+    parts = nested_schedulers(scheduler)
     cyclic = any(hasattr(part, "cycle_momentum") for part in parts)
     keys = ["lr", *_SCHEDULE_KEYS]
     if any(getattr(part, "cycle_momentum", False) for part in parts):
@@ -93,7 +96,7 @@ def attach(scheduler: Any, optimizer: Optimizer) -> Iterator[Finding]:
     if any(part.optimizer is not optimizer for part in parts):
         _count_steps(optimizer)
         # The position of most schedules is the current rate, which lives in the optimizer.
-        pairs = zip(optimizer.param_groups, scheduler.optimizer.param_groups, strict=False)
+        pairs = zip(optimizer.param_groups, parts[0].optimizer.param_groups, strict=False)
         for group, earlier in pairs:
             _copy_settings(earlier, group, keys)
         for part in parts:
@@ -115,7 +118,7 @@ def attach(scheduler: Any, optimizer: Optimizer) -> Iterator[Finding]:
             group.setdefault("swa_lr", groups[usual]["swa_lr"])
     for part in parts:
         for name, values in _lists(part).items():
-            own = {"base_lrs": "initial_lr", "_last_lr": "lr"}.get(name, "")
+            own = {"base_lrs": "initial_lr", LAST_LR: "lr"}.get(name, "")
             added = [group.get(own, values[usual]) for group in groups[len(values) :]]
             setattr(part, name, [*values, *added])
     added_groups = counted(len(groups) - known, "more group")

@@ -1,13 +1,14 @@
 """Faults in the model itself that keep an optimizer from training it."""
 
 import dataclasses
-from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 
 from torch import Tensor, nn
 
-from torchclinic._tensors import has_values, memory_of, same_values
+from torchclinic._core.containers import walk
+from torchclinic._core.tensors import has_values, memory_of, same_values
 from torchclinic._text import listed
 from torchclinic.report import Finding
 
@@ -21,7 +22,10 @@ def unregistered(
 ) -> Iterator[Finding]:
     """Trainable tensors that hang on a module, but that `parameters()` does not list."""
     for path, module in modules.items():
-        for attribute, value in {**vars(module), **module._buffers}.items():
+        for attribute, value in {
+            **vars(module),
+            **dict(module.named_buffers(recurse=False)),
+        }.items():
             if attribute in _MODULES_OWN:
                 continue
             name = f"{path}.{attribute}".lstrip(".")
@@ -45,12 +49,7 @@ def unregistered(
 
 
 def _trainable_in(attribute: object, owner: nn.Module) -> Iterator[Tensor]:
-    waiting, seen = [attribute], set()
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, str | int | float) or id(value) in seen:
-            continue
-        seen.add(id(value))
+    for value in walk(attribute, _is_plain_container):
         if isinstance(value, nn.Module):
             if owner not in value.modules():  # or it is only a way back up to a parent
                 yield from (p for p in value.parameters() if p.requires_grad)
@@ -59,12 +58,11 @@ def _trainable_in(attribute: object, owner: nn.Module) -> Iterator[Tensor]:
                 yield from _lone_source(value)
             elif isinstance(value, nn.Parameter) or value is attribute:
                 yield value
-        elif isinstance(value, dict):
-            waiting += value.values()
-        elif isinstance(value, list | tuple | set | frozenset | deque):
-            waiting += value
-        elif isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value):
-            waiting += getattr(value, "__dict__", {}).values()
+
+
+def _is_plain_container(value: object) -> bool:
+    """Any other object, such as Lightning's trainer, may rightly hold other models."""
+    return isinstance(value, Collection | SimpleNamespace) or dataclasses.is_dataclass(value)
 
 
 def _lone_source(tensor: Tensor) -> Iterator[Tensor]:

@@ -3,9 +3,10 @@
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
+from torchclinic._core.plain_data import plain_data
 from torchclinic._text import table_html, table_text
 
 Verdict = Literal["faster", "slower", "same", "unclear"]
@@ -25,6 +26,9 @@ class Timing:
     interval: tuple[float, float]
     verdict: Verdict
     samples: tuple[float, ...] = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return plain_data(asdict(self))
 
 
 def judge(baseline: Sequence[float], samples: Sequence[float], tolerance: float) -> Timing:
@@ -67,6 +71,10 @@ class Comparison(Mapping[str, Timing]):
 
     def __len__(self) -> int:
         return len(self._timings)
+
+    def to_dict(self) -> dict[str, Any]:
+        timings = {str(label): timing.to_dict() for label, timing in self.items()}
+        return {"baseline": next(iter(timings), None), "confidence": CONFIDENCE, "timings": timings}
 
     def _rows(self) -> list[list[str]]:
         rows = [

@@ -3,9 +3,9 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
+from torchclinic._core.files import as_path
 from torchclinic._text import escaped, printable
 from torchclinic.profiling.traces import read_events
 from torchclinic.report import ClinicError
@@ -31,6 +31,10 @@ class Difference(Mapping[str, int]):
     def __len__(self) -> int:
         return len(self._changes)
 
+    def to_dict(self) -> dict[str, Any]:
+        """Every change, and each profile's calls by operator."""
+        return {"changes": dict(self), "before": dict(self.before), "after": dict(self.after)}
+
     def _lines(self) -> list[str]:
         lines = [
             f"{abs(change):,} {'more' if change > 0 else 'fewer'} {name} "
@@ -55,7 +59,7 @@ def difference(before: Any, after: Any) -> Difference:
 
 def _calls(recording: Any) -> Counter[str]:
     if isinstance(recording, str | os.PathLike):
-        events = read_events(Path(recording))
+        events = read_events(as_path(recording))
         if not any(event.get("cat") == "cpu_op" for event in events):
             raise ClinicError(f"{recording} has no torch operators. Profile with CPU activity on.")
         return Counter(

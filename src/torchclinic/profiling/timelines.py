@@ -1,99 +1,122 @@
 """Draw a trace in a notebook."""
 
 import os
-from collections import Counter, defaultdict
+import textwrap
+from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from torchclinic._text import printable
-from torchclinic.profiling.traces import Event, PathLike, read_events
+from torchclinic._core.files import PathLike, as_path
+from torchclinic._core.packages import require
+from torchclinic._text import counted, printable
+from torchclinic.profiling.timeline_rows import LOADER, Row, is_named, rows_of
+from torchclinic.profiling.traces import read_events
 from torchclinic.report import ClinicError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from torchclinic._figures import Picture
+    from torchclinic._core.figures import Picture
 
-_MOST_ROWS = 24
+_MOST_PROCESSES, _MOST_REGIONS = 24, 8
+_LONGEST_NAME = 90
+_BACKWARD = "autograd::engine::evaluate_function: "
 
 
 def timeline(trace: PathLike, *, highlight: str | Sequence[str] = ()) -> "Picture":
     """A row of operators for each process in a trace, such as one from `merge_traces`.
 
-    Up to five operators in `highlight` get a colour. By default they are the three that take the
-    longest. End a notebook cell with the result, or write its `png` to a file.
+    Below it are rows for the DataLoader, and for the regions that `record_function` marked. Up to
+    five names in `highlight` get a colour. By default they are the loader, and the three operators
+    that take the longest. End a notebook cell with the result, or write its `png` to a file.
     """
-    from torchclinic._figures import picture  # matplotlib loads slowly
+    require("matplotlib", "Drawing a timeline")
+    from torchclinic._core.figures import picture
 
     if not isinstance(trace, str | os.PathLike):
         raise ClinicError(
             "Give the path of a trace: `profiler.export_chrome_trace(path)` writes one."
         )
-    rows = _rows(read_events(Path(trace)))
-    if not rows:
+    names = ([highlight] if isinstance(highlight, str) else list(highlight or ()))[:5]
+    processes = rows_of(read_events(as_path(trace)), names)
+    if not processes:
         raise ClinicError(f'{trace} has no complete ("X") events to draw. Use a trace viewer.')
-    names = [highlight] if isinstance(highlight, str) else list(highlight or ())
-    return picture(_draw)(rows[:_MOST_ROWS], names[:5] or _longest(rows))
+    rows = [row for own in processes[:_MOST_PROCESSES] for row in own[: 1 + _MOST_REGIONS]]
+    left_out = sum(map(len, processes)) - len(rows)
+    return picture(_draw)(rows, names or _longest(rows), left_out)
 
 
-def _rows(events: list[Event]) -> list[tuple[str, list[Event]]]:
-    labels = {
-        str(event.get("pid")): str(event["args"].get("name"))
-        for event in events
-        if event.get("name") == "process_name" and isinstance(event.get("args"), dict)
-    }
-    spans = [e for e in events if e["ph"] == "X" and isinstance(e.get("dur"), int | float)]
-    operators = [event for event in spans if event.get("cat") in ("cpu_op", "kernel")]
-    by_process = defaultdict(list)
-    for event in operators or spans:
-        by_process[str(event.get("pid"))].append(event)
-    return [
-        (labels.get(pid, pid).rpartition(" (")[0] or labels.get(pid, pid), own)
-        if own[0].get("cat") != "kernel"
-        else (f"{labels.get(pid, pid).rpartition(' (')[0] or 'trace'}, on the GPU", own)
-        for pid, own in by_process.items()
-    ]
-
-
-def _longest(rows: list[tuple[str, list[Event]]]) -> list[str]:
+def _longest(rows: list[Row]) -> list[str]:
     """Of the outermost operators: those nested in them would only repeat their time."""
     totals: Counter[str] = Counter()
-    for _, events in rows:
+    for row in (row for row in rows if not row.is_region):
         busy_until: dict[str, float] = {}
-        for event in sorted(events, key=lambda event: (event["ts"], -event["dur"])):
+        for event in sorted(row.events, key=lambda event: (event["ts"], -event["dur"])):
             if event["ts"] >= busy_until.get(thread := str(event.get("tid")), event["ts"]):
                 busy_until[thread] = event["ts"] + event["dur"]
                 totals[str(event.get("name"))] += event["dur"]
-    return [name for name, _ in totals.most_common(3)]
+    has_loader = any(row.is_region and row.label == LOADER for row in rows)
+    return [name for name, _ in totals.most_common(3)] + [LOADER] * has_loader
 
 
-def _draw(rows: list[tuple[str, list[Event]]], names: list[str]) -> tuple["Figure", str]:
+def _fitted(names: Sequence[str], width: int) -> list[str]:
+    """Wrapped. One that is too long keeps its ends, and the part that sets it apart."""
+    texts = {name: printable(str(name)).replace(_BACKWARD, "autograd: ") for name in names}
+    short: dict[str, str] = {}
+    for name, text in texts.items():
+        if len(text) > _LONGEST_NAME:
+            others = (other for other in texts.values() if other != text)
+            fork = max((_shared_start(text, other) for other in others), default=0)
+            start = min(max(fork - 14, 28), len(text) - 56)
+            before, after = "…" * (start > 28), "…" * (start < len(text) - 56)
+            text = f"{text[:28]}{before}{text[start : start + 28]}{after}{text[-28:]}"
+        short[name] = f"{text} [{len(short) + 1}]" if text in short.values() else text
+    return [textwrap.fill(short[name], width).replace("$", r"\$") for name in names]
+
+
+def _shared_start(one: str, other: str) -> int:
+    return next((n for n, char in enumerate(one) if char != other[n : n + 1]), len(one))
+
+
+def _draw(rows: list[Row], names: list[str], left_out: int) -> tuple["Figure", str]:
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    from torchclinic._figures import GREEN, INK, ORANGE, PALE, RED, SKY, WIDTH
+    from torchclinic._core.figures import GREEN, GREY, INK, ORANGE, PALE, RED, SKY, WIDTH
 
-    def plain(text: str) -> str:
-        return printable(text[:40]).replace("$", r"\$")
-
-    figure = Figure(figsize=(WIDTH, 1.4 + 0.45 * len(rows)))
-    axes = figure.subplots()
     colours = dict(zip(names, (SKY, RED, GREEN, ORANGE, INK), strict=False))
-    start = min(event["ts"] for _, events in rows for event in events)
-    for row, (_, events) in enumerate(rows):
-        # Everything in grey first, so that a named operator covers those nested in it.
-        for name, colour in [(None, PALE), *colours.items()]:
-            own = [event for event in events if name in (None, event.get("name"))]
-            spans = [((event["ts"] - start) / 1e3, event["dur"] / 1e3) for event in own]
-            axes.broken_barh(spans, (row - 0.35, 0.7), facecolor=colour)
-    axes.set_yticks(range(len(rows)), [plain(label) for label, _ in rows])
-    axes.invert_yaxis()
-    axes.set(title="Operators, in the order that they ran", xlabel="milliseconds")
-    legend = [
-        Patch(color=colour, label=plain(n)) for n, colour in {**colours, "other": PALE}.items()
+    labels, keys = _fitted([row.label for row in rows], 24), _fitted([*colours, "other"], 26)
+    inches = [
+        max(0.22 if row.is_region else 0.45, 0.06 + 0.17 * (label.count("\n") + 1))
+        for row, label in zip(rows, labels, strict=True)
     ]
-    axes.legend(handles=legend, loc="center left", bbox_to_anchor=(1, 0.5))
-    return figure, printable(
-        f"A timeline of operators for: {'; '.join(label for label, _ in rows)}."
-    )
+    middles = [end - own / 2 for end, own in zip(accumulate(inches), inches, strict=True)]
+    legend_inches = sum(0.07 + 0.15 * (key.count("\n") + 1) for key in keys)
+    figure = Figure(figsize=(WIDTH, 1.0 + max(sum(inches), legend_inches)))
+    axes = figure.subplots()
+    start = min(event["ts"] for row in rows for event in row.events)
+    for row, middle in zip(rows, middles, strict=True):
+        ground, height = (GREY, 0.12) if row.is_region else (PALE, 0.32)
+        # Everything in grey first, so that a named operator covers those nested in it.
+        for name, colour in [(None, ground), *colours.items()]:
+            own = [event for event in row.events if name is None or is_named(event, name)]
+            spans = [((event["ts"] - start) / 1e3, event["dur"] / 1e3) for event in own]
+            # An edge keeps a short region visible.
+            edge = 0.5 if row.is_region else 0
+            axes.broken_barh(spans, (middle - height / 2, height), color=colour, linewidth=edge)
+    axes.set_yticks(middles, labels)
+    for row, tick in zip(rows, axes.get_yticklabels(), strict=True):
+        tick.set(fontsize=8 if row.is_region else 10, color=GREY if row.is_region else INK)
+    note = f" ({counted(left_out, 'more row')} not drawn)" if left_out else ""
+    axes.set(ylim=(sum(inches), 0), xlabel=f"milliseconds{note}")
+    axes.set_title("Operators, in the order that they ran")
+    patches = [
+        Patch(color=colour, label=key)
+        for key, colour in zip(keys, [*colours.values(), PALE], strict=True)
+    ]
+    axes.legend(handles=patches, loc="center left", bbox_to_anchor=(1, 0.5), fontsize=9)
+
+    alt = f"A timeline of operators for: {'; '.join(r.label for r in rows if not r.is_region)}."
+    regions = dict.fromkeys(row.label for row in rows if row.is_region)
+    return figure, printable(alt + (f" Regions: {'; '.join(regions)}." if regions else "") + note)

@@ -6,9 +6,8 @@ import random
 from collections.abc import Callable, Mapping
 from time import perf_counter
 
-import torch
-
-from torchclinic._state import preserved_random_state
+from torchclinic._core.devices import synchronize
+from torchclinic._core.random_state import preserved_random_state
 from torchclinic.profiling.comparison import FEWEST_ROUNDS, Comparison, judge
 from torchclinic.report import ClinicError
 
@@ -100,22 +99,12 @@ def _time(function: Callable[[], object], calls: int) -> float:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        _synchronise()
+        synchronize()
         start = perf_counter()
         for _ in range(calls):
             function()
-        _synchronise()
+        synchronize()
         return perf_counter() - start
     finally:
         if collecting:
             gc.enable()
-
-
-def _synchronise() -> None:
-    if torch.cuda.is_initialized():
-        for index in range(torch.cuda.device_count()):
-            # Waiting on a card that is not in use would create a context on it.
-            if torch.cuda.memory_reserved(index):
-                torch.cuda.synchronize(index)
-    elif torch.backends.mps.is_available():
-        torch.mps.synchronize()

@@ -9,12 +9,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from torchclinic._files import replacing
+from torchclinic._core.files import PathLike, as_path, decode_text, reading, replacing
 from torchclinic._text import format_bytes
 from torchclinic.report import ClinicError
 
 Event = dict[str, Any]
-PathLike = str | os.PathLike[str]
 
 # Parsed JSON takes several times its size in memory, and viewers give up at about this point.
 MAX_BYTES = 512 * 2**20
@@ -44,20 +43,21 @@ def merge_traces(
                 f"The trace {label!r} is a {type(path).__name__}, not a path. Write a profile to "
                 "a file with `profiler.export_chrome_trace(path)`, and give that path."
             )
-    out = Path(out)
-    for path in map(Path, traces.values()):  # before any is parsed
-        if path.is_file() and path.stat().st_size > max_bytes:
-            raise _too_large(path, max_bytes)
-    if any(Path(path).resolve() == out.resolve() for path in traces.values()):
-        raise ClinicError(f"{out} is one of the traces to merge. Choose another output file.")
+    out, paths = as_path(out), {label: as_path(path) for label, path in traces.items()}
+    for path in paths.values():  # before any is parsed
+        with reading(path):
+            if path.stat().st_size > max_bytes:
+                raise _too_large(path, max_bytes)
+            if os.path.exists(out) and path.samefile(out):
+                raise ClinicError(f"{out} is one of the traces to merge. Choose another output.")
 
     pids: dict[tuple[int, str], int] = {}
     ids: dict[tuple[int, str], int] = {}
     with replacing(out, overwrite=overwrite) as file:
         sink = gzip.GzipFile("", "wb", 6, file) if out.suffix == ".gz" else file
         separator = b'{"displayTimeUnit": "ms", "traceEvents": [\n'
-        for number, (label, path) in enumerate(traces.items()):
-            events = read_events(Path(path), max_bytes)
+        for number, (label, path) in enumerate(paths.items()):
+            events = read_events(path, max_bytes)
             for event in _set_apart(events, str(label), number, pids, ids):
                 sink.write(separator + json.dumps(event).encode())
                 separator = b",\n"
@@ -70,8 +70,8 @@ def merge_traces(
 def read_events(path: Path, max_bytes: int = MAX_BYTES) -> list[Event]:
     """The events of a trace that is a JSON list, or an object with `traceEvents`."""
     try:
-        # NaN is not JSON, and a viewer would reject the merged file for it.
-        document = json.loads(_read_bytes(path, max_bytes), parse_constant=str)
+        # NaN and a raw tab in a name are not JSON, and a viewer would reject the merged file.
+        document = json.loads(_read_text(path, max_bytes), parse_constant=str, strict=False)
     except (ValueError, RecursionError) as error:
         raise ClinicError(f"{path} is cut short, or not JSON ({error}). {_EXPORT_AGAIN}") from None
     events = document.get("traceEvents") if isinstance(document, dict) else document
@@ -84,25 +84,25 @@ def read_events(path: Path, max_bytes: int = MAX_BYTES) -> list[Event]:
                 f'{path} is not a trace: its entry {position} has no phase ("ph"). {_EXPORT_AGAIN}'
             )
         if event["ph"] != "M":
-            event["ts"] = _microseconds(event.get("ts"), path, position)
+            event["ts"] = _microseconds(event, "ts", path, position)
+        if isinstance(event.get("dur"), str):
+            event["dur"] = _microseconds(event, "dur", path, position)
     if all(event["ph"] == "M" for event in events):
         raise ClinicError(f"{path} holds no timed events. Profile some work, then export it.")
     return events
 
 
-def _read_bytes(path: Path, max_bytes: int) -> bytes:
-    try:
-        with path.open("rb") as file:
-            too_large = path.stat().st_size > max_bytes
-            source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP_MAGIC else file
+def _read_text(path: Path, max_bytes: int) -> str:
+    with reading(path), path.open("rb") as file:
+        too_large = path.stat().st_size > max_bytes
+        source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP_MAGIC else file
+        try:
             content = b"" if too_large else source.read(max_bytes + 1)
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ClinicError(f"{path} is a damaged gzip file ({error}). {_EXPORT_AGAIN}") from None
-    except OSError as error:
-        raise ClinicError(f"Cannot read {path} ({error.strerror}). Check the path.") from None
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise ClinicError(f"{path} is a damaged gzip file ({error}). {_EXPORT_AGAIN}") from None
     if too_large or len(content) > max_bytes:
         raise _too_large(path, max_bytes)
-    return content
+    return decode_text(content)
 
 
 def _too_large(path: Path, max_bytes: int) -> ClinicError:
@@ -112,7 +112,8 @@ def _too_large(path: Path, max_bytes: int) -> ClinicError:
     )
 
 
-def _microseconds(value: Any, path: Path, position: int) -> float:
+def _microseconds(event: Event, key: str, path: Path, position: int) -> float:
+    value: Any = event.get(key)
     try:
         # Integers stay integers: a float would round times that count from 1970.
         number: float = value if type(value) is int else float(value)
@@ -120,7 +121,7 @@ def _microseconds(value: Any, path: Path, position: int) -> float:
             return number
     except (TypeError, ValueError, OverflowError):
         pass
-    raise ClinicError(f'Event {position} of {path} has no usable time ("ts"). {_EXPORT_AGAIN}')
+    raise ClinicError(f'Event {position} of {path} has no usable time ("{key}"). {_EXPORT_AGAIN}')
 
 
 def _set_apart(

@@ -1,6 +1,6 @@
 """Remove whole channels from a copy of a model."""
 
-import copy
+import warnings
 from collections.abc import Iterable
 from numbers import Real
 from typing import Any, Literal
@@ -9,14 +9,17 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from torchclinic._calling import tensors_in
-from torchclinic._optimizers import check_types
-from torchclinic._state import preserved_random_state
+from torchclinic._core.arguments import check_types
+from torchclinic._core.compat.modules import hook_tables
+from torchclinic._core.containers import map_tensors, tensors_in
+from torchclinic._core.copying import copy_module
+from torchclinic._core.random_state import preserved_random_state
 from torchclinic._text import listed
 from torchclinic._wrappers import bare_name
-from torchclinic.plan import Plan
-from torchclinic.pruning.groups import Group, as_round, choose, find_groups
-from torchclinic.pruning.running import copy_of, make_traceable, masks_of, require_runs
+from torchclinic.plan import Plan, Round
+from torchclinic.pruning.channel_groups import Group, as_round, choose, find_groups
+from torchclinic.pruning.size_settings import find_settings
+from torchclinic.pruning.trial_runs import make_traceable, masks_of, require_runs, require_values
 from torchclinic.pruning.verifying import Verifier
 from torchclinic.report import ClinicError
 
@@ -34,6 +37,7 @@ def shrink(
 
     Output layers keep their size, and so do those in `spare`. Channels that cannot be removed
     safely stay, and `plan.skipped` says why. Pruning masks become plain zeros in the copy.
+    Attributes that repeat a width, such as `num_features`, follow it, or are named in a warning.
 
     >>> model = nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 3))
     >>> small, plan = shrink(model, torch.ones(1, 4), 0.75)
@@ -43,10 +47,10 @@ def shrink(
     _validate(model, ratio, ranking, round_to)
     spared = _names_within(model, spare)
     with preserved_random_state(), torch.inference_mode(False), torch.enable_grad():
-        small = copy_of(model)
+        small = copy_module(model)
         for _, layer, name in masks_of(small):
             prune.remove(layer, name)
-        probe, example = copy_of(small).eval(), _varied(example_input)
+        probe, example = copy_module(small).eval(), _varied(example_input)
         require_runs(probe, example)
         make_traceable(probe)
 
@@ -63,17 +67,52 @@ def shrink(
                 if ranking != "global" or not refused:
                     break
         if ratio and not accepted:
-            reasons = listed([f"{name} ({why})" for name, why in skipped.items()], 4)
+            reasons = "; ".join(
+                f"{listed([name for name in skipped if skipped[name] == why], 3)} ({why})"
+                for why in dict.fromkeys(skipped.values())
+            )
             raise ClinicError(
                 f"No channel of this model could be removed. Left alone: {reasons or 'nothing'}. "
                 "It needs hidden convolutions or linear layers, sizes that are not hard-coded in "
                 "`forward`, and a ratio large enough to survive `round_to`."
             )
 
-        earlier = Plan.of(small)
-        plan = Plan((*(earlier.rounds if earlier else ()), as_round(probe, accepted)), skipped)
+        earlier, latest = Plan.of(small), as_round(probe, accepted)
+        past = earlier.rounds if earlier else ()
+        Plan((*past, latest)).apply(small)
+        with torch.no_grad():
+            latest = _with_settings(latest, verifier, small)
+        plan = Plan((*past, latest), skipped)
         plan.apply(small)
+    _warn_of_what_stayed_behind(model, Plan((latest,)).stale)
     return small, plan
+
+
+def _with_settings(cut: Round, verifier: Verifier, small: nn.Module) -> Round:
+    """The round, with the attributes that repeat the widths that it changed."""
+    if not (settings := find_settings(verifier.model, small)):
+        return cut
+    whole = {**cut, "settings": settings}
+    # The cut was checked with the old values. `forward` may scale by one, and must go on doing so.
+    if verifier.reads_settings(Plan((cut,)), Plan((whole,))):
+        whole["settings"] = {path: dict.fromkeys(own) for path, own in settings.items()}
+    return whole
+
+
+def _warn_of_what_stayed_behind(model: nn.Module, stale: list[str]) -> None:
+    if stale:
+        warnings.warn(
+            f"These attributes of the small model may still give the full one's widths: "
+            f"{listed(stale)}. No one value is sure to be right, so they were left. Read sizes "
+            "from the layers, and save with `tc.checkpoints.save`, which stores the plan.",
+            stacklevel=3,
+        )
+    if hooked := [n for n, p in model.named_parameters() if any(hook_tables(p).values())]:
+        warnings.warn(
+            f"The small model has new parameters, without the gradient hooks on {listed(hooked)}. "
+            "Register them again, for the new shapes.",
+            stacklevel=3,
+        )
 
 
 def _accept(
@@ -93,15 +132,22 @@ def _accept(
 
 def _varied(example: Any) -> Any:
     """A copy of the example. Zeros or ones would hide mixed-up channels, so they become noise."""
-    memo: dict[int, Any] = {id(tensor): tensor.detach().clone() for tensor in tensors_in(example)}
-    first = next(iter(memo.values()), None)
-    if first is not None and first.is_floating_point() and first.unique().numel() == 1:
-        first.copy_(torch.rand(first.shape, generator=torch.Generator().manual_seed(0)))
-    return copy.deepcopy(example, memo)
+    varied = map_tensors(lambda tensor: tensor.detach().clone(), example)
+    first = next(tensors_in(varied), None)
+    if first is not None and first.is_floating_point() and (first == first.flatten()[:1]).all():
+        noise = torch.rand(first.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+        first.copy_(noise.to(first.dtype))
+    return varied
 
 
 def _validate(model: nn.Module, ratio: object, ranking: str, round_to: object) -> None:
     check_types(model)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise ClinicError(
+            "The model is TorchScript, whose layers cannot be resized. Shrink the plain module, "
+            "and script the result."
+        )
+    require_values(model)
     if not isinstance(ratio, Real) or not 0 <= float(ratio) < 1:
         raise ClinicError(
             f"The ratio {ratio!r} is not a share of the channels. To remove half, give 0.5."

@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.module_tracker import ModuleTracker
 
-from torchclinic._optimizers import check_types
-from torchclinic._state import preserved_random_state
+from torchclinic._core.arguments import check_types
+from torchclinic._core.copying import copy_module
+from torchclinic._core.patching import swapped
+from torchclinic._core.random_state import preserved_random_state
 from torchclinic._text import counted, format_bytes, table_html, table_text
-from torchclinic.pruning.running import copy_of, make_traceable, masks_of, require_runs
+from torchclinic.pruning.trial_runs import make_traceable, masks_of, require_runs, require_values
 from torchclinic.report import Finding, Report
 
 _WORTH_MENTIONING = 0.05
@@ -27,6 +30,10 @@ class Size:
     multiply_adds: int
     file_bytes: int
     hooks: int
+
+    def to_dict(self) -> dict[str, int]:
+        """Data that `json.dumps` accepts."""
+        return asdict(self)
 
     def _cells(self) -> list[str]:
         counts = (self.parameters, self.zeros, self.multiply_adds)
@@ -46,8 +53,8 @@ class SizeReport(Report):
         return header, [*rows, ["this one", *self.size._cells()]]
 
     def to_dict(self) -> dict[str, Any]:
-        original = self.original and asdict(self.original)
-        return {**super().to_dict(), "size": asdict(self.size), "original": original}
+        original = self.original and self.original.to_dict()
+        return {**super().to_dict(), "size": self.size.to_dict(), "original": original}
 
     def __repr__(self) -> str:
         return f"{table_text(*self._table())}\n\n{super().__repr__()}"
@@ -74,15 +81,27 @@ class _Counter(io.RawIOBase):
         return len(data)
 
 
+class _NoTracker(ModuleTracker):
+    """Only the total is wanted. torch's own tracker cannot walk a container that holds itself."""
+
+    def __enter__(self) -> "_NoTracker":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        pass
+
+
 def _measure(model: nn.Module, example: Any) -> Size:
     check_types(model)
+    require_values(model)
     file = _Counter()
     torch.save(model.state_dict(), file)  # type: ignore[arg-type]
     # With gradients on, transformer layers avoid a fused kernel that the counter cannot see into.
     with preserved_random_state(), torch.inference_mode(False), torch.enable_grad():
-        probe = copy_of(model).eval()  # a copy, since a forward pass may change the model
+        probe = copy_module(model).eval()  # a copy, since a forward pass may change the model
         make_traceable(probe)
-        with FlopCounterMode(display=False) as counter:
+        counter = FlopCounterMode(display=False)
+        with swapped(counter, "mod_tracker", _NoTracker()), counter:
             require_runs(probe, example)
     weights: dict[Tensor, Tensor] = {parameter: parameter for parameter in probe.parameters()}
     for _, layer, name in masks_of(probe):

@@ -7,7 +7,7 @@ zero, must agree with the cut one at each layer.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -15,11 +15,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from torchclinic._calling import tensors_in
+from torchclinic._core.containers import tensors_in
+from torchclinic._core.copying import copy_module
+from torchclinic._core.random_state import preserved_random_state
 from torchclinic._wrappers import bare_name
 from torchclinic.plan import Plan
-from torchclinic.pruning.groups import MIXERS, Group, as_round, removals, weight_dim
-from torchclinic.pruning.running import call, copy_of
+from torchclinic.pruning.channel_groups import Group, as_round, removals, weight_dim
+from torchclinic.pruning.layer_roles import MIXERS
+from torchclinic.pruning.trial_runs import call
 
 _OUTPUT = " output"
 
@@ -47,28 +50,47 @@ class Verifier:
 
     def __init__(self, model: nn.Module, example: Any) -> None:
         self.model, self.example = model, example
-        self.trains = False
+        # Training can take other branches, such as auxiliary heads.
+        self.modes: list[Callable[[nn.Module], AbstractContextManager[Any]]] = [nullcontext]
         with suppress(Exception), _training_branches(model):
             call(model, example)
-            self.trains = True
+            self.modes.append(_training_branches)
 
     def objection(self, groups: list[Group]) -> str:
         """Why these groups cannot be cut together, or "" if they can."""
-        small = copy_of(self.model)
-        # Training can take other branches, such as auxiliary heads.
-        for mode in (nullcontext, _training_branches) if self.trains else (nullcontext,):
+        small = copy_module(self.model)
+        for mode in self.modes:
             try:
                 Plan((as_round(self.model, groups),)).apply(small)
                 with mode(small):
                     call(small, self.example)
                     found = self._activations(small)
             except Exception:
-                return "the model would no longer run: a size is hard-coded, or a branch untraced"
+                return (
+                    "the model would no longer run: `forward` fixes its size, pairs it with "
+                    "another layer, or has a branch that was not traced"
+                )
             with mode(self.model), _inputs_silenced(self.model, groups):
                 wanted = self._activations(self.model)
             if not self._agrees(found, wanted, groups):
                 return "its channels are shuffled, split or mixed in a way that a cut would change"
         return ""
+
+    def reads_settings(self, bare: Plan, whole: Plan) -> bool:
+        """Whether the cut model computes anything else once `whole` has updated its settings."""
+        small = copy_module(self.model)
+        runs = []
+        try:
+            for plan in (bare, whole):
+                plan.apply(small)
+                for mode in self.modes:
+                    with mode(small), preserved_random_state(0):
+                        runs.append(list(tensors_in(call(small, self.example))))
+        except Exception:
+            return True
+        half = len(self.modes)
+        before, after = ([t for run in part for t in run] for part in (runs[:half], runs[half:]))
+        return len(before) != len(after) or not all(map(_agree, before, after))
 
     def _agrees(
         self, found: dict[str, list[Tensor]], wanted: dict[str, list[Tensor]], groups: list[Group]
@@ -90,11 +112,11 @@ class Verifier:
         def recorder(name: str) -> Callable[..., None]:
             return lambda _, __, output: seen[name].append(output.clone())
 
-        with ExitStack() as stack, _NoChannelStatistics():
+        # The seed is for a model that draws noise even in eval mode.
+        with preserved_random_state(0), ExitStack() as stack, _NoChannelStatistics():
             for name, layer in _layers(model).items():
                 if isinstance(layer, MIXERS):
                     stack.enter_context(layer.register_forward_hook(recorder(name)))
-            torch.manual_seed(0)  # for a model that draws noise even in eval mode
             seen[_OUTPUT] = list(tensors_in(call(model, self.example)))
         return seen
 
@@ -104,12 +126,13 @@ def _layers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _agree(found: Tensor, wanted: Tensor) -> bool:
-    if found.shape != wanted.shape or not wanted.is_floating_point():
+    if found.shape != wanted.shape or not (wanted.is_floating_point() or wanted.is_complex()):
         return found.shape == wanted.shape
     # Relative to the layer's own scale, which in an untrained network can be minute. A GPU's
     # convolutions round to about three digits.
-    coarse = wanted.is_cuda or wanted.element_size() < 4
-    found, wanted = (tensor.double().nan_to_num(0, 0, 0) for tensor in (found, wanted))
+    coarse = not wanted.is_cpu or wanted.element_size() < 4
+    widest = torch.promote_types(wanted.dtype, torch.float64)  # which only the CPU is sure to have
+    found, wanted = (tensor.cpu().to(widest).nan_to_num(0, 0, 0) for tensor in (found, wanted))
     return bool((found - wanted).norm() <= (3e-2 if coarse else 1e-3) * wanted.norm())
 
 
@@ -124,7 +147,7 @@ def _inputs_silenced(model: nn.Module, groups: list[Group]) -> Iterator[None]:
                 indices = [index for index in channels if index < weight.shape[dim]]
                 earlier[weight] = weight.data
                 weight.data = weight.data.index_fill(
-                    dim, torch.tensor(indices).to(weight.device), 0
+                    dim, torch.tensor(indices, dtype=torch.long, device=weight.device), 0
                 )
         yield
     finally:
@@ -137,7 +160,7 @@ def _training_branches(model: nn.Module) -> Iterator[None]:
     """Take the branches that `forward` takes in training, with BatchNorm and Dropout still off."""
     try:
         for layer in model.modules():
-            layer.training = bool(layer._modules)
+            layer.training = any(True for _ in layer.children())
         yield
     finally:
         for layer in model.modules():

@@ -1,18 +1,21 @@
 """Start a Ray cluster that stays on loopback, or join one that exists."""
 
-import importlib
-import importlib.util
 import os
 import secrets
+import signal
 import site
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from torchclinic._environment import environment
+from torchclinic._core.compat import ray as compat
+from torchclinic._core.environment import environment
+from torchclinic._core.packages import require
+from torchclinic._core.random_state import preserved_random_state
 from torchclinic.report import ClinicError
 
 _MULTI_MACHINE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # despite its name, it applies on Linux too
@@ -22,6 +25,8 @@ _TUNE_SETTINGS = {
     "TUNE_GLOBAL_CHECKPOINT_S": "2",
     "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",
 }
+# Tune writes a trial's settings into its folder's name, and Windows allows a path 260 characters.
+_WINDOWS_SETTINGS = {"TUNE_MAX_LEN_IDENTIFIER": "24"}
 
 
 @contextmanager
@@ -41,8 +46,7 @@ def cluster(
     A search shows one line of progress. Ray's own log, and what trials print, are hidden unless
     `logs` is true. Trials' errors are always reported.
     """
-    require_ray()
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if (ray := sys.modules.get("ray")) and ray.is_initialized():
         raise ClinicError(
             "Ray is already running in this process. Leave the earlier `cluster()` block, or "
             "call `ray.shutdown()`, and try again."
@@ -62,34 +66,59 @@ def cluster(
         connection = _local({**options, "num_cpus": num_cpus, "num_gpus": num_gpus})
     else:
         connection = _joined(address, options)
-    settings = {name: os.environ.get(name, value) for name, value in _TUNE_SETTINGS.items()}
-    with environment(settings), _reusable_parameters(), connection:
-        from torchclinic.tuning.progress import compact_progress
+    # Tune reads each of these in this process, as a search runs.
+    defaults = _TUNE_SETTINGS | (_WINDOWS_SETTINGS if sys.platform == "win32" else {})
+    settings = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    with (
+        _returning_signals(),
+        compat.restoring_variables(),
+        environment(settings),
+        compat.keeping_parameters(),
+        _drawing_nothing(connection),
+    ):
+        from torchclinic.tuning.progress import run_quietly
 
-        with nullcontext() if logs else compact_progress():
+        with nullcontext() if logs else compat.changing_searches(run_quietly):
             yield
 
 
 def require_ray() -> None:
-    if importlib.util.find_spec("ray") is None:
-        raise ClinicError('Ray is not installed. Install it with `pip install "ray[tune]"`.')
+    """Before anything starts. Tune needs packages that Ray itself does not."""
+    with preserved_random_state():  # importing Tune draws from Python's generator
+        for module in ("ray.tune", "psutil"):
+            require(module, "Tuning")
 
 
 @contextmanager
-def _reusable_parameters() -> Iterator[None]:
-    """Ray moves what `tune.with_parameters` was given into the first cluster, and forgets it."""
-    hooks = getattr(sys.modules.get("ray._private.worker"), "_post_init_hooks", ())
-    stores = [getattr(hook, "__self__", None) for hook in hooks]
-    waiting = [(s, dict(s.to_flush)) for s in stores if type(s).__name__ == "_ParameterRegistry"]  # type: ignore[union-attr]
+def _drawing_nothing(connection: AbstractContextManager[None]) -> Iterator[None]:
+    """Ray draws random numbers as it starts and ends. What the block itself draws stays drawn."""
+    stack = ExitStack()
+    try:
+        with preserved_random_state():
+            stack.enter_context(connection)
+        yield
+    finally:
+        with preserved_random_state():
+            stack.close()
+
+
+@contextmanager
+def _returning_signals() -> Iterator[None]:
+    """Ray never removes its handlers, so each search would swallow one later Ctrl-C."""
+    earlier = {number: signal.getsignal(number) for number in signal.valid_signals()}
     try:
         yield
     finally:
-        for store, values in waiting:
-            vars(store)["to_flush"].update(values)
+        for number, handler in earlier.items():
+            owner = getattr(signal.getsignal(number), "__module__", None) or ""
+            is_main = threading.current_thread() is threading.main_thread()
+            if owner.startswith("ray.") and is_main and handler is not None:
+                signal.signal(number, handler)
 
 
 @contextmanager
 def _joined(address: str, options: dict[str, Any]) -> Iterator[None]:
+    require_ray()
     import ray
 
     try:
@@ -125,15 +154,15 @@ def _local(options: dict[str, Any]) -> Iterator[None]:
         if not (os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")):
             for_trials["RAY_AUTH_TOKEN_PATH"] = str(_write_token(home))
 
-        _forget_token()
-        stack.callback(_forget_token)
+        compat.forget_token()
+        stack.callback(compat.forget_token)
         stack.callback(_shut_down, home)
         with environment(for_ray):
             ray.init(
                 address="local",
                 include_dashboard=False,
                 runtime_env={"env_vars": for_trials},
-                _temp_dir=str(home),
+                **compat.files_in(home),
                 **options,
             )
         yield
@@ -145,20 +174,19 @@ def _loopback_only() -> Iterator[None]:
     imported_earlier = "ray" in sys.modules
     by_default = os.environ.get(_MULTI_MACHINE, str(sys.platform == "linux")).lower()
     with environment(_LOCAL_SETTINGS):
-        constants = vars(importlib.import_module("ray._private.ray_constants"))
-        if imported_earlier and "ENABLE_RAY_CLUSTER" not in constants:
+        require_ray()
+        earlier = compat.allows_other_machines()
+        if imported_earlier and earlier is None:
             raise ClinicError(
                 "This version of Ray cannot be kept on loopback once it has been imported. "
                 "Restart Python, and import Ray only inside the `cluster()` block."
             )
-        earlier = (
-            constants["ENABLE_RAY_CLUSTER"] if imported_earlier else by_default in ("1", "true")
-        )
-        constants["ENABLE_RAY_CLUSTER"] = False
+        compat.allow_other_machines(False)
         try:
             yield
         finally:
-            constants["ENABLE_RAY_CLUSTER"] = earlier
+            afterwards = earlier if imported_earlier else by_default in ("1", "true")
+            compat.allow_other_machines(bool(afterwards))
 
 
 def _write_token(home: Path) -> Path:
@@ -187,10 +215,3 @@ def _shut_down(home: Path) -> None:
             with suppress(psutil.Error):
                 process.kill()
         psutil.wait_procs(ours, timeout=3)
-
-
-def _forget_token() -> None:
-    """Ray caches its access token for the life of the process, but each cluster has its own."""
-    loader = getattr(importlib.import_module("ray._raylet"), "AuthenticationTokenLoader", None)
-    if loader is not None:
-        loader.instance().reset_cache()

@@ -2,17 +2,15 @@
 
 import importlib.util
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from torchclinic._environment import environment
+from torchclinic._core.compat import ray as compat
 from torchclinic._text import listed
 from torchclinic.report import ClinicError, Finding
+from torchclinic.tuning.storage import probe_in
 
 _SECONDS_TO_ANSWER = 120
 
@@ -24,16 +22,14 @@ def capacities() -> list[dict[str, float]]:
 
     if ray.is_initialized():
         return [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    cpus = importlib.import_module("ray._private.utils").get_num_cpus
-    with environment({"RAY_DISABLE_DOCKER_CPU_WARNING": "1"}):
-        memory = psutil.virtual_memory().total
-        return [{"CPU": cpus(), "GPU": torch.cuda.device_count(), "memory": memory}]
+    memory = psutil.virtual_memory().total
+    return [{"CPU": compat.cpu_count(), "GPU": compat.gpu_count(), "memory": memory}]
 
 
 def bundles(trainable: Any, resources: Any) -> list[dict[str, float]] | None:
     """What one trial asks for, as parts that must each fit on one node. None if it varies."""
     if resources is None:
-        resources = getattr(trainable, "_resources", None)  # left there by `tune.with_resources`
+        resources = compat.declared_resources(trainable)
     if resources is None and isinstance(trainable, type):
         try:
             resources = trainable.default_resource_request({})  # type: ignore[attr-defined]
@@ -77,7 +73,9 @@ def check_resources(wanted: list[dict[str, float]]) -> Iterator[Finding]:
         yield Finding(
             "gpu-not-requested",
             "warning",
-            "There is a GPU, but trials do not ask for one, so Ray will hide it from them.",
+            "There is a GPU, but trials do not ask for one, so Ray does not share it out. Trials "
+            "that use it anyway all crowd onto one card, and may run out of its memory. An older "
+            "Ray hides it, and they run on the CPU.",
             'Wrap the trainable: `tune.with_resources(trainable, {"cpu": 1, "gpu": 0.5})`.',
         )
 
@@ -97,9 +95,8 @@ def check_each_node(modules: list[str], storage: Path | None) -> Iterator[Findin
 
     task = ray.remote(num_cpus=0)(look)
     places = [NodeAffinitySchedulingStrategy(n["NodeID"], False) for n in ray.nodes() if n["Alive"]]
-    with tempfile.NamedTemporaryFile(dir=storage) if storage else nullcontext() as marker:
-        name = marker.name if marker else ""
-        asked = [task.options(scheduling_strategy=place).remote(name) for place in places]
+    with probe_in(storage) if storage else nullcontext("") as marker:
+        asked = [task.options(scheduling_strategy=place).remote(str(marker)) for place in places]
         try:
             answers = ray.get(asked, timeout=_SECONDS_TO_ANSWER)
         except ray.exceptions.RayError as error:

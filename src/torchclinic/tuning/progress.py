@@ -4,15 +4,12 @@ import enum
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 from ray import tune
-from ray.tune.impl import tuner_internal
 
-from torchclinic._environment import environment
+from torchclinic._core.environment import environment
 
 
 class Progress(tune.Callback):
@@ -47,24 +44,14 @@ def _is_screen() -> bool:
     return sys.stdout.isatty() or type(sys.stdout).__module__.startswith("ipykernel")
 
 
-@contextmanager
-def compact_progress() -> Iterator[None]:
+def run_quietly(run: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     """Tune has no setting for its default output. A search that sets its own keeps it."""
-    run = getattr(tuner_internal, "run", None)
-    if run is None:
-        yield
-        return
-
-    def quiet_run(*args: Any, **options: Any) -> Any:
-        verbose = options.get("verbose")
-        is_default = verbose is None or isinstance(verbose, enum.Enum)
-        if not is_default or options.get("progress_reporter") is not None:
-            return run(*args, **options)
-        options["callbacks"] = [*(options.get("callbacks") or ()), Progress()]
-        # Tune's reporter for notebooks clears the cell, and its newer output is never silent.
-        options |= {"verbose": 0, "progress_reporter": tune.CLIReporter()}
-        with environment({"RAY_AIR_NEW_OUTPUT": "0"}):
-            return run(*args, **options)
-
-    with mock.patch.object(tuner_internal, "run", quiet_run):
-        yield
+    verbose = options.get("verbose")
+    is_default = verbose is None or isinstance(verbose, enum.Enum)
+    if not is_default or options.get("progress_reporter") is not None:
+        return run(*args, **options)
+    options["callbacks"] = [*(options.get("callbacks") or ()), Progress()]
+    # Tune's reporter for notebooks clears the cell, and its newer output is never silent.
+    options |= {"verbose": 0, "progress_reporter": tune.CLIReporter()}
+    with environment({"RAY_AIR_NEW_OUTPUT": "0"}):
+        return run(*args, **options)

@@ -1,3 +1,4 @@
+import importlib.util
 import runpy
 from pathlib import Path
 
@@ -54,3 +55,18 @@ def test_hints_come_in_order_and_stop_at_the_last():
 def test_an_unknown_exercise(number):
     with pytest.raises(ClinicError, match="no exercise"):
         course.solution(number)
+
+
+@pytest.mark.slow
+def test_checks_pass_beside_a_device_and_leave_its_generator_alone(device):
+    def answer(model):
+        torch.rand(3, device=device)
+        return ALL["00.1"].solution(model)
+
+    torch.manual_seed(1)
+    wanted = torch.rand(3, device=device)
+    torch.manual_seed(1)
+    assert course.check("00.1", answer).passed
+    for number in (n for n in ALL if n != "05.2" or importlib.util.find_spec("ray")):
+        assert (outcome := course.check(number, ALL[number].solution)).passed, outcome
+    assert torch.equal(torch.rand(3, device=device), wanted)

@@ -2,39 +2,41 @@
 
 from pathlib import Path
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps
 
+from torchclinic._text import printable
+from torchclinic.course.data.layouts import FilesByClass, files_by_split
+from torchclinic.course.data.pixels import read_pixels
 from torchclinic.course.data.splits import Images, Split, assemble, hold_out
 from torchclinic.report import ClinicError
 
-_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-_SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "validation",
-    "valid": "validation",
-    "validation": "validation",
-    "test": "test",
-    "testing": "test",
-}
 _HELD_SHARE = 0.15
 
 
 def read_folder(root: Path, size: int) -> Images:
     """Read `root/<class>/` or `root/<split>/<class>/`. A missing split is held out of training."""
-    if size < 1:
-        raise ClinicError(f"Images cannot be {size} pixels wide. Use a size of 1 or more.")
-    folders = _split_folders(root)
-    files = {split: _files_by_class(folder) for split, folder in folders.items()}
+    files = files_by_split(root)
     classes = list(files["train"])
-    if len(classes) < 2:
+    missing = [split for split in ("test", "validation") if split not in files]
+    _check_classes(root, files, missing)
+
+    rows = [(s, name, path) for s in files for name, paths in files[s].items() for path in paths]
+    x = torch.from_numpy(read_pixels([path for *_, path in rows], size)).permute(0, 3, 1, 2)
+    y = torch.tensor([classes.index(name) for _, name, _ in rows])
+    counts = [sum(map(len, by_class.values())) for by_class in files.values()]
+    splits = dict(zip(files, map(Split, x.split(counts), y.split(counts)), strict=True))
+    for split in missing:
+        splits["train"], splits[split] = hold_out(splits["train"], _HELD_SHARE)
+    ordered = [splits["train"], splits["validation"], splits["test"]]
+    return assemble(printable(root.resolve().name), classes, ordered)
+
+
+def _check_classes(root: Path, files: dict[str, FilesByClass], missing: list[str]) -> None:
+    if len(files["train"]) < 2:
         raise ClinicError(
-            f"Found images of {len(classes)} classes in {folders['train']}, and a classifier "
+            f"Found training images of {len(files['train'])} classes in {root}, and a classifier "
             "needs two. Make a subfolder for each class, as in photos/cat/1.jpg, photos/dog/2.jpg."
         )
-    missing = [split for split in ("test", "validation") if split not in files]
     for name, paths in files["train"].items():
         if len(paths) <= len(missing):
             raise ClinicError(
@@ -42,85 +44,8 @@ def read_folder(root: Path, size: int) -> Images:
                 f"{' and one for '.join(missing)}. Add images, or remove its folder."
             )
     for split, by_class in files.items():
-        if not by_class:
+        if unknown := sorted(by_class.keys() - files["train"].keys()):
             raise ClinicError(
-                f"{folders[split]} has no class subfolders with images. Sort its images by class, "
-                "or move it away to have that split held out of the training images."
+                f"The {split} split of {root} has the classes {unknown}, which the training split "
+                "lacks. Use the same folder names in every split, or move an unlabelled one away."
             )
-        if unknown := sorted(by_class.keys() - classes):
-            raise ClinicError(
-                f"{folders[split]} has the classes {unknown}, which {folders['train']} lacks. "
-                "Use the same folder names in every split."
-            )
-
-    splits = {split: _read_split(by_class, classes, size) for split, by_class in files.items()}
-    for split in missing:
-        splits["train"], splits[split] = hold_out(splits["train"], _HELD_SHARE)
-    ordered = [splits["train"], splits["validation"], splits["test"]]
-    return assemble(root.resolve().name, classes, ordered)
-
-
-def _is_hidden(path: Path) -> bool:
-    return any(part.startswith(".") or part == "__MACOSX" for part in path.parts)
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    children = (path for path in folder.iterdir() if path.is_dir())
-    return sorted(path for path in children if not _is_hidden(path.relative_to(folder)))
-
-
-def _split_folders(root: Path) -> dict[str, Path]:
-    found: dict[str, Path] = {}
-    for folder in _subfolders(root):
-        split = _SPLIT_NAMES.get(folder.name.lower())
-        # A "train" folder with no subfolders is a class: pictures of trains.
-        if split is None or (split == "train" and not _subfolders(folder)):
-            continue
-        if split in found:
-            raise ClinicError(
-                f"{found[split]} and {folder} could both be the {split} split. Keep one of them."
-            )
-        found[split] = folder
-    if "train" in found:
-        return found
-    if found and (root / "train").is_dir():
-        raise ClinicError(
-            f"{root / 'train'} has no class subfolders. Sort its images by class, as in "
-            "train/cat/1.jpg, train/dog/2.jpg."
-        )
-    return {"train": root}
-
-
-def _files_by_class(folder: Path) -> dict[str, list[Path]]:
-    by_class = {
-        subfolder.name: sorted(
-            path
-            for path in subfolder.rglob("*")
-            if path.suffix.lower() in _SUFFIXES
-            and path.is_file()
-            and not _is_hidden(path.relative_to(subfolder))
-        )
-        for subfolder in _subfolders(folder)
-    }
-    return {name: paths for name, paths in by_class.items() if paths}
-
-
-def _read_split(by_class: dict[str, list[Path]], classes: list[str], size: int) -> Split:
-    pixels = np.stack([_read_image(path, size) for paths in by_class.values() for path in paths])
-    labels = [classes.index(name) for name, paths in by_class.items() for _ in paths]
-    return Split(torch.from_numpy(pixels).permute(0, 3, 1, 2), torch.tensor(labels))
-
-
-def _read_image(path: Path, size: int) -> np.ndarray:
-    try:
-        with Image.open(path) as opened:
-            opened.draft(None, (size, size))  # decodes a large JPEG at a fraction of the cost
-            image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I;16"):  # `convert` would clip these to white
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            colour = image.convert("RGBA").convert("RGB")
-            return np.asarray(ImageOps.fit(colour, (size, size)))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ClinicError(
-            f"Cannot read the image {path} ({error}). Replace it or remove it."
-        ) from None

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from torchclinic._core.packages import require
 from torchclinic.course.data.splits import Images, Split, assemble
 
 if TYPE_CHECKING:
@@ -26,7 +27,6 @@ def fashion_mnist_subset() -> Images:
 
 def titanic() -> "pd.DataFrame":
     """The 891 passengers of the Titanic training table, missing values and all."""
-    import pandas as pd
-
+    pandas = require("pandas", "The Titanic table")
     with (_FILES / "titanic.csv").open("rb") as file:
-        return pd.read_csv(file)
+        return pandas.read_csv(file)

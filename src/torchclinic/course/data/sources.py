@@ -1,11 +1,14 @@
 """Choose where a chapter's images come from."""
 
 import os
-from pathlib import Path
+import stat
+from contextlib import suppress
 
 import torch
 
-from torchclinic.course.data.folders import read_folder
+from torchclinic._core.arguments import check_count
+from torchclinic._core.files import as_path, reading
+from torchclinic._core.packages import require
 from torchclinic.course.data.packaged import SUBSET, fashion_mnist_subset
 from torchclinic.course.data.splits import Images, Split, assemble, hold_out
 from torchclinic.course.downloads import downloading
@@ -29,8 +32,12 @@ def images(source: str | os.PathLike[str] = SUBSET, *, size: int = 32) -> Images
         return fashion_mnist_subset()
     if isinstance(source, str) and source in _TORCHVISION_CLASSES:
         return _download(source)
-    if isinstance(source, str | os.PathLike) and source and Path(source).expanduser().is_dir():
-        return read_folder(Path(source).expanduser(), size)
+    if isinstance(source, str | os.PathLike) and source and _is_folder(source):
+        check_count("size", size)
+        require("PIL", "Reading a folder of images")
+        from torchclinic.course.data.folders import read_folder
+
+        return read_folder(as_path(source), size)
     names = ", ".join(map(repr, [SUBSET, *_TORCHVISION_CLASSES]))
     raise ClinicError(
         f"{str(source)!r} is neither a folder nor a data set that the course knows. Use one of "
@@ -38,9 +45,15 @@ def images(source: str | os.PathLike[str] = SUBSET, *, size: int = 32) -> Images
     )
 
 
-def _download(name: str) -> Images:
-    from torchvision import datasets
+def _is_folder(source: str | os.PathLike[str]) -> bool:
+    # `is_dir` would say no to a loop of links, or a folder that we may not enter.
+    with reading(source), suppress(FileNotFoundError, NotADirectoryError):
+        return stat.S_ISDIR(as_path(source).stat().st_mode)
+    return False
 
+
+def _download(name: str) -> Images:
+    datasets = require("torchvision.datasets", f"Downloading {name}")
     load = getattr(datasets, _TORCHVISION_CLASSES[name])
     root = output_dir("downloads")
     with downloading(name, f'DATA = "{SUBSET}"'):

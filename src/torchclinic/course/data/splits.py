@@ -81,7 +81,7 @@ def hold_out(split: Split, share: float) -> tuple[Split, Split]:
 
 
 def assemble(name: str, classes: Sequence[str], splits: Sequence[Split]) -> Images:
-    """Make `Images` from the training, validation and test splits of 8-bit pixels."""
+    """Make `Images` from the training, validation and test splits of pixels from 0 to 255."""
     mixed = [_mix_classes(split) for split in splits]
     std, mean = torch.std_mean(mixed[0].x, dim=(0, 2, 3), keepdim=True)
     for split in mixed:

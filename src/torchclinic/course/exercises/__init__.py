@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from torchclinic._core.packages import require
 from torchclinic.course.display import Table
 from torchclinic.course.exercises import record
 from torchclinic.course.exercises.grading import Exercise, Outcome, grade
@@ -117,6 +118,7 @@ def _without_annotations(source: str) -> str:
 
 
 def _markdown(text: str) -> "Markdown":
+    require("IPython", "Showing a hint or a solution")
     from IPython.display import Markdown
 
     class Readable(Markdown):

@@ -5,6 +5,7 @@ import copy
 import torch
 from torch import nn
 
+from torchclinic._core.compat.modules import hook_tables
 from torchclinic.course.exercises.grading import Answer, Exercise, case, require
 
 
@@ -88,7 +89,7 @@ def _check_failing_layer(answer: Answer) -> None:
             found = answer(model, torch.ones(2, 4))
             require(found == wanted, f"you return {found!r}, not {wanted!r}. {advice}")
             require(
-                not any(each._forward_hooks or each._forward_pre_hooks for each in model.modules()),
+                not any(any(hook_tables(each).values()) for each in model.modules()),
                 "your hooks are still on the model. Remove them in a `finally`.",
             )
 

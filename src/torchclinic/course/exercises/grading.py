@@ -4,12 +4,12 @@ import inspect
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import torch
 
-from torchclinic._state import preserved_random_state
+from torchclinic._core.random_state import preserved_random_state
 from torchclinic._text import callout_html, printable, prose_html
 
 Answer = Callable[..., Any]
@@ -42,6 +42,9 @@ class Outcome:
     @property
     def passed(self) -> bool:
         return self.status == "passed"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "passed": self.passed}
 
     def __repr__(self) -> str:
         return printable(f"Exercise {self.number}: {self.status}. {self.message}")
@@ -88,8 +91,7 @@ def grade(number: str, exercise: Exercise, answer: Answer) -> Outcome:
             raise _NotAttempted from None
 
     try:
-        with preserved_random_state(), torch.enable_grad():
-            torch.default_generator.manual_seed(0)
+        with preserved_random_state(seed=0), torch.enable_grad():
             exercise.check(attempt)
     except _NotAttempted:
         advice = f'Replace the `raise` with your code, or ask for `course.hint("{number}")`.'

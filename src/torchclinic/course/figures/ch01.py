@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
-from torchclinic._figures import BLUE, GREY, PALE, RED, SKY, WIDTH, picture
+from torchclinic._core.figures import BLUE, GREY, PALE, RED, SKY, WIDTH, picture
 from torchclinic.course.figures.diagram import arrow, box, canvas
 
 

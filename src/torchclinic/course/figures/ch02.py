@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from matplotlib.figure import Figure
 from torch import nn
 
-from torchclinic._figures import BLUE, GREY, RED, picture
+from torchclinic._core.figures import BLUE, GREY, RED, picture
 from torchclinic.course.figures.diagram import arrow, box, canvas
 
 

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
-from torchclinic._figures import (
+from torchclinic._core.figures import (
     BLUE,
     COLOURS,
     GREY,

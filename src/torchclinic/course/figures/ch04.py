@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 from matplotlib.figure import Figure
 
-from torchclinic._figures import BLUE, GREY, INK, PALE, RED, SKY, WIDTH, picture
+from torchclinic._core.figures import BLUE, GREY, INK, PALE, RED, SKY, WIDTH, picture
 from torchclinic.course.figures.diagram import arrow, box, canvas
 from torchclinic.profiling import Comparison
 

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
-from torchclinic._figures import BLUE, GREY, INK, RED, SKY, WIDTH, picture
+from torchclinic._core.figures import BLUE, GREY, INK, RED, SKY, WIDTH, picture
 
 
 @picture

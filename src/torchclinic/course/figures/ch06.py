@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import LogLocator, StrMethodFormatter
 
-from torchclinic._figures import (
+from torchclinic._core.figures import (
     BLUE,
     COLOURS,
     DASHES,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from matplotlib.figure import Figure
 
-from torchclinic._figures import BLUE, GREY, INK, RED, WIDTH, picture
+from torchclinic._core.figures import BLUE, GREY, INK, RED, WIDTH, picture
 from torchclinic.course.figures.diagram import arrow, box, canvas
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from torchclinic._figures import BLUE, COLOURS, DASHES, MARKERS, PALE, RED, WIDTH, picture
+from torchclinic._core.figures import BLUE, COLOURS, DASHES, MARKERS, PALE, RED, WIDTH, picture
 
 
 @picture

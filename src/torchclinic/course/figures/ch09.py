@@ -6,7 +6,7 @@ from itertools import pairwise
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from torchclinic._figures import COLOURS, MARKERS, PALE, RED, picture
+from torchclinic._core.figures import COLOURS, MARKERS, PALE, RED, picture
 from torchclinic.course.figures.diagram import arrow, box, canvas
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from torchclinic._figures import (
+from torchclinic._core.figures import (
     BLUE,
     COLOURS,
     DASHES,

@@ -5,7 +5,7 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from torchclinic._figures import BLUE, INK, WIDTH
+from torchclinic._core.figures import BLUE, INK, WIDTH
 
 
 def canvas(height: float, title: str) -> tuple[Figure, Axes]:

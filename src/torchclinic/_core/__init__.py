@@ -1,0 +1,1 @@
+"""What several topics need, each thing once. CONTRIBUTING.md lists the files."""

@@ -1,0 +1,14 @@
+"""FSDP2 swaps a model's parameters for whole ones while it runs. Optimizers hold the shards."""
+
+import sys
+from collections.abc import Iterable
+
+from torch import nn
+
+
+def reshard(layers: Iterable[nn.Module]) -> None:
+    """Give the layers their shards back, as FSDP2 does itself after each backward."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # slow to import, and then nothing is sharded
+    for layer in layers if fsdp else ():
+        if fsdp and isinstance(layer, fsdp.FSDPModule):
+            layer.reshard()

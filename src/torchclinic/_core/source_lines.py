@@ -1,0 +1,39 @@
+"""Find the line of the reader's own code that is running."""
+
+import functools
+import linecache
+import re
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen")
+
+
+@functools.cache
+def is_library(filename: str) -> bool:
+    return filename.startswith(_LIBRARY_FOLDERS) or bool(
+        re.search("(site|dist)-packages", filename)
+    )
+
+
+@dataclass(frozen=True)
+class Line:
+    filename: str
+    number: int
+
+    def __str__(self) -> str:
+        in_cell = re.search(r"ipykernel_\d+|ipython-input", self.filename)
+        place = f"line {self.number} of {'its cell' if in_cell else Path(self.filename).name}"
+        source = linecache.getline(self.filename, self.number).strip()
+        return f"`{source[:120]}` ({place})" if source else place
+
+
+def running_line() -> Line | None:
+    """The innermost line on the stack that belongs to no installed library."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    return None if frame is None else Line(frame.f_code.co_filename, frame.f_lineno)

@@ -1,0 +1,60 @@
+"""What copying a tensor into one of another dtype does to its values. torch never says."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchclinic._core.tensors import dense_parts
+
+
+def what_is_lost(value: Tensor, dtype: torch.dtype) -> str:
+    """Empty if every value survives as `dtype`, or is only rounded from one float to another."""
+    if value.dtype == dtype or value.is_quantized:
+        return ""
+    entries, name = _real_entries(value), str(dtype).removeprefix("torch.")
+    real = dtype.to_real()
+    if entries.is_floating_point() and real.is_floating_point:
+        return f"too large for the model's {name}" if _overflows(entries, real) else ""
+    converted = entries.to(real)
+    # Each comparison has a blind spot: -1 comes back from uint8, and NumPy rounds 2**53 + 1.
+    others = converted, converted.to(entries.dtype)
+    if all(np.array_equal(_exact(entries), _exact(other)) for other in others):
+        return ""
+    theirs = str(value.dtype).removeprefix("torch.")
+    return f"{theirs} in the file, with values that the model's {name} cannot hold"
+
+
+def rounds(theirs: torch.dtype, ours: torch.dtype) -> bool:
+    """Whether both are floats, and some value of the first is not one of the second."""
+    if theirs == ours or not all(d.is_floating_point or d.is_complex for d in (theirs, ours)):
+        return False
+    before, after = torch.finfo(theirs), torch.finfo(ours)
+    return after.eps > before.eps or after.tiny > before.tiny
+
+
+def mostly_vanishes(value: Tensor, dtype: torch.dtype) -> bool:
+    """A few tiny entries are usual, and losing them is only rounding."""
+    entries = _real_entries(value)
+    return bool(2 * entries.to(dtype.to_real()).bool().sum() < entries.bool().sum())
+
+
+def _real_entries(value: Tensor) -> Tensor:
+    value = value.detach()
+    value = dense_parts(value.coalesce() if value.is_sparse else value)[-1]
+    return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+
+
+def _exact(entries: Tensor) -> np.ndarray:
+    return (entries.double() if entries.is_floating_point() else entries).numpy()
+
+
+def _overflows(entries: Tensor, dtype: torch.dtype) -> bool:
+    limit = torch.finfo(dtype)
+    if not entries.numel() or limit.max >= torch.finfo(entries.dtype).max:
+        return False
+    if entries.dtype.itemsize == 1:  # float8 has few kernels
+        entries = entries.float()
+    if torch.tensor(torch.inf, device="cpu").to(dtype).float().isinf():
+        entries = entries.nan_to_num(0, 0, 0)  # infinity stays what it is
+    largest = entries.abs().nan_to_num(0).max().item()
+    return largest >= limit.max * (1 + limit.eps / 4)  # anything less rounds down

@@ -1,0 +1,160 @@
+"""Ask the NVIDIA driver about its cards, and say why when there is no answer."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from torchclinic._text import escaped, format_bytes, printable, table_html, table_text
+
+# The name comes last, because it may contain commas.
+_FIELDS = ("index", "uuid", "utilization.gpu", "memory.used", "memory.total", "name")
+_TIMEOUT_SECONDS = 20
+_HEADER = ("card", "in torch", "load", "memory used", "memory total")
+
+Status = Literal["ok", "no-nvidia-smi", "driver-error", "no-cards", "hidden", "unusable"]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One card. A figure that the driver does not know is None.
+
+    `index` is the driver's number for the card, and `device` torch's, which may differ. `device`
+    is None when this process cannot use the card. Memory is in bytes, and `load` runs from 0 to 1.
+    """
+
+    index: int
+    uuid: str
+    name: str
+    load: float | None
+    memory_used: int | None
+    memory_total: int | None
+    device: torch.device | None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**vars(self), "device": None if self.device is None else str(self.device)}
+
+
+@dataclass(frozen=True, repr=False)
+class Gpus:
+    """The cards, as a sequence. `status` is stable; `note` explains it in words."""
+
+    cards: tuple[Gpu, ...]
+    status: Status
+    note: str = ""
+
+    def __len__(self) -> int:
+        return len(self.cards)
+
+    def __iter__(self) -> Iterator[Gpu]:
+        return iter(self.cards)
+
+    def __getitem__(self, index: int) -> Gpu:
+        return self.cards[index]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**vars(self), "cards": [card.to_dict() for card in self.cards]}
+
+    def _rows(self) -> list[list[str]]:
+        return [
+            [
+                f"{card.index}: {card.name}",
+                str(card.device or "not visible"),
+                "unknown" if card.load is None else f"{card.load:.0%}",
+                "unknown" if card.memory_used is None else format_bytes(card.memory_used),
+                "unknown" if card.memory_total is None else format_bytes(card.memory_total),
+            ]
+            for card in self.cards
+        ]
+
+    def __repr__(self) -> str:
+        table = table_text(_HEADER, self._rows()) if self.cards else ""
+        return "\n".join(filter(None, [table, printable(self.note)]))
+
+    def _repr_html_(self) -> str:
+        table = table_html(_HEADER, self._rows()) if self.cards else ""
+        return table + (f"<p>{escaped(self.note)}</p>" if self.note else "")
+
+
+def gpus() -> Gpus:
+    """The machine's NVIDIA cards as `nvidia-smi` sees them, matched to torch's devices by UUID.
+
+    It does not raise when there are none: the result is empty, and says why.
+    """
+    program = shutil.which("nvidia-smi")
+    if program is None:
+        note = (
+            "No NVIDIA GPU found: nvidia-smi, which comes with the driver, is not on the PATH. "
+            "On Colab, choose a GPU under Runtime > Change runtime type."
+        )
+        return Gpus((), "no-nvidia-smi", note)
+    command = [program, f"--query-gpu={','.join(_FIELDS)}", "--format=csv,noheader,nounits"]
+    try:
+        reply = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return _driver_error((), str(error))
+
+    rows, complaints = [], []
+    for line in filter(str.strip, reply.stdout.splitlines()):
+        row = [field.strip() for field in line.split(",", len(_FIELDS) - 1)]
+        if len(row) == len(_FIELDS) and row[0].isdecimal():
+            rows.append(row)
+        else:
+            complaints.append(line)
+    devices = _torch_devices() if rows else {}
+    cards = tuple(_card(row, devices) for row in rows)
+    words = " ".join(" ".join([*complaints, reply.stderr]).split())
+    if not cards and (words == "No devices were found" or not (words or reply.returncode)):
+        return Gpus((), "no-cards", "The NVIDIA driver is installed, but it finds no card.")
+    if reply.returncode or not cards:
+        return _driver_error(cards, words or f"exit status {reply.returncode}")
+    return _with_visibility(cards)
+
+
+def _driver_error(cards: tuple[Gpu, ...], words: str) -> Gpus:
+    note = f'nvidia-smi failed: "{words}". Restart the machine, or reinstall the NVIDIA driver.'
+    return Gpus(cards, "driver-error", note)
+
+
+def _torch_devices() -> dict[str, torch.device]:
+    if not torch.cuda.is_available():
+        return {}
+    return {
+        str(torch.cuda.get_device_properties(index).uuid): torch.device("cuda", index)
+        for index in range(torch.cuda.device_count())
+    }
+
+
+def _card(row: list[str], devices: dict[str, torch.device]) -> Gpu:
+    index, uuid, load, used, total, name = row
+    return Gpu(
+        index=int(index),
+        uuid=uuid,
+        name=name,
+        load=int(load) / 100 if load.isdecimal() else None,
+        memory_used=int(used) * 2**20 if used.isdecimal() else None,
+        memory_total=int(total) * 2**20 if total.isdecimal() else None,
+        device=devices.get(uuid.removeprefix("GPU-")),
+    )
+
+
+def _with_visibility(cards: tuple[Gpu, ...]) -> Gpus:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    setting = "" if visible is None else f"CUDA_VISIBLE_DEVICES is {visible!r}"
+    if any(card.device is not None for card in cards):
+        return Gpus(cards, "ok", setting and f"{setting}, so torch may number the cards otherwise.")
+    if setting:
+        return Gpus(cards, "hidden", f"{setting}, and torch sees no card. Unset it and restart.")
+    if torch.cuda.is_available():
+        return Gpus(cards, "ok", "torch's devices match no card's UUID: they may be MIG slices.")
+    note = (
+        f"torch {torch.__version__} cannot use these cards. Install a CUDA build of torch that "
+        "this driver supports."
+    )
+    return Gpus(cards, "unusable", note)

@@ -1,0 +1,53 @@
+"""Run a private copy of a model on a copy of the example."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchclinic._core.calling import feed, uncompiled
+from torchclinic._core.compat.modules import masked_names
+from torchclinic._core.containers import map_tensors
+from torchclinic._core.tensors import has_values
+from torchclinic._text import listed
+from torchclinic.report import ClinicError
+
+
+def call(model: nn.Module, example: Any) -> Any:
+    """`forward` may change its input in place, and every run must see the same one."""
+    with uncompiled():
+        return feed(model, map_tensors(lambda tensor: torch.clone(tensor.detach()), example))
+
+
+def require_runs(model: nn.Module, example: Any) -> Any:
+    try:
+        return call(model, example)
+    except ClinicError:
+        raise
+    except Exception as error:
+        raise ClinicError(
+            f"The model does not run on the example input ({type(error).__name__}: "
+            f"{listed([error])}). Give a batch on the model's device, or a tuple of arguments."
+        ) from error
+
+
+def require_values(model: nn.Module) -> None:
+    if not all(map(has_values, (*model.parameters(), *model.buffers()))):
+        raise ClinicError(
+            "The model has lazy or meta weights, with no values. Run or load it first."
+        )
+
+
+def make_traceable(probe: nn.Module) -> None:
+    """Autograd must see every layer of this private copy, frozen or followed by an in-place one."""
+    for parameter in probe.parameters():
+        parameter.requires_grad_(parameter.is_floating_point() or parameter.is_complex())
+    for layer in probe.modules():
+        if vars(layer).get("inplace") is True:
+            vars(layer)["inplace"] = False
+
+
+def masks_of(model: nn.Module) -> list[tuple[str, nn.Module, str]]:
+    """(layer's name, layer, tensor's name) for each pruning hook."""
+    layers = model.named_modules()
+    return [(path, layer, name) for path, layer in layers for name in masked_names(layer)]
