@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage
 from torch.autograd.function import BackwardCFunction
 
 from torchclinic._core.compat.autograd import next_node_number, node_number
+from torchclinic._core.garbage_collector import collector_paused
 from torchclinic._core.snapshot import is_backup
 from torchclinic._core.source_lines import Line, running_line
 from torchclinic._core.tensors import has_values, storages_in, untransformed
@@ -132,15 +133,3 @@ def fresh_census() -> Iterator[Census]:
         yield census
     finally:
         gc.unfreeze()
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """It would free a cycle at a time of its own choosing, and it slows a long walk."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

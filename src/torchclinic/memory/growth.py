@@ -7,10 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from torchclinic._core.compat.autograd import node_number
+from torchclinic._core.garbage_collector import collector_paused
 from torchclinic._core.references import Edge
 from torchclinic._core.source_lines import Line
 from torchclinic.memory import graphs, holders
-from torchclinic.memory.census import Block, Census, Level, bytes_of, collector_paused
+from torchclinic.memory.census import Block, Census, Level, bytes_of
 from torchclinic.memory.holders import Place, Survey
 
 

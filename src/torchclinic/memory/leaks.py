@@ -7,11 +7,12 @@ from itertools import pairwise
 from typing import Any
 
 from torchclinic._core.arguments import check_count, check_step
+from torchclinic._core.garbage_collector import collector_paused
 from torchclinic._core.references import Edge
 from torchclinic._core.snapshot import restoring
 from torchclinic._text import escaped, format_bytes, listed
 from torchclinic.memory import growth, holders, hooks
-from torchclinic.memory.census import Census, Level, bytes_of, collector_paused, fresh_census
+from torchclinic.memory.census import Census, Level, bytes_of, fresh_census
 from torchclinic.memory.growth import Growth
 from torchclinic.memory.tracking import eagerly
 from torchclinic.report import Finding, Report

@@ -1,12 +1,12 @@
 """Time functions fairly: warm, interleaved, and with the device's queue drained."""
 
-import gc
 import math
 import random
 from collections.abc import Callable, Mapping
 from time import perf_counter
 
 from torchclinic._core.devices import synchronize
+from torchclinic._core.garbage_collector import collector_paused
 from torchclinic._core.random_state import preserved_random_state
 from torchclinic.profiling.comparison import FEWEST_ROUNDS, Comparison, judge
 from torchclinic.report import ClinicError
@@ -96,15 +96,10 @@ def _least_cost(function: Callable[[], object]) -> float:
 
 def _time(function: Callable[[], object], calls: int) -> float:
     # A garbage collection can outlast a sample, and would be charged to whoever happened to run.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with collector_paused():
         synchronize()
         start = perf_counter()
         for _ in range(calls):
             function()
         synchronize()
         return perf_counter() - start
-    finally:
-        if collecting:
-            gc.enable()

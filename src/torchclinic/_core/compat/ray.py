@@ -5,12 +5,14 @@ import io
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 from torchclinic._core.environment import environment
+from torchclinic._core.patching import swapped
 
 
 def cpu_count() -> int:
@@ -119,12 +121,7 @@ def pickled_globals(code: FunctionType | type) -> dict[str, Any] | None:
 @contextmanager
 def changing_searches(change: Callable[..., Any]) -> Iterator[None]:
     """Have `Tuner.fit()` call `change(run, **options)` where it would call `run(**options)`."""
-    namespace = vars(importlib.import_module("ray.tune.impl.tuner_internal"))
-    if (run := namespace.get("run")) is None:
+    module = importlib.import_module("ray.tune.impl.tuner_internal")
+    run = vars(module).get("run")
+    with nullcontext() if run is None else swapped(module, "run", partial(change, run)):
         yield
-        return
-    try:
-        namespace["run"] = lambda *args, **options: change(run, *args, **options)
-        yield
-    finally:
-        namespace["run"] = run
