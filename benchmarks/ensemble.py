@@ -1,4 +1,4 @@
-"""`Ensemble.fit` against a loop, the textbook vmap recipe, its compiled form, and JAX.
+"""`Ensemble.fit` against a loop, the textbook vmap recipe and its compiled form, and as it grows.
 
     python benchmarks/ensemble.py [--device cuda] [--members 5 100 1000] [--rounds 3]
 
@@ -11,65 +11,24 @@ import argparse
 import copy
 import statistics
 import sys
-import time
-from collections.abc import Callable
 
-import ensemble_rivals as rivals
+import ensemble_torch_rivals as rivals
 import torch
+from ensemble_tasks import TASKS, titanic
+from ensemble_timing import Timed, fit, race, ratio, timed
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, one_hot
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 import torchclinic as tc
 from torchclinic import course
-from torchclinic._core.devices import synchronize
 
 EPOCHS = 50
-Timed = Callable[[], float]  # runs once, and returns the seconds that an epoch of all members took
-
-
-def titanic(device: torch.device) -> tuple[Tensor, Tensor]:
-    import pandas as pd
-
-    table = course.titanic()
-    age = table["Age"].fillna(table["Age"].median())
-    categories = table[["Pclass", "Sex", "SibSp", "Parch", "Cabin", "Embarked"]]
-    columns = pd.get_dummies(categories.astype(object).fillna("?").astype(str))
-    x = torch.tensor(columns.assign(age=(age - age.mean()) / age.std()).to_numpy("float32"))
-    assert x.shape == (891, 172)
-    y = one_hot(torch.tensor(table["Survived"].to_numpy())).float()
-    return x.contiguous().to(device), y.to(device)
-
-
-def timed(work: Callable[[], object], epochs: float) -> Timed:
-    def run() -> float:
-        start = time.perf_counter()
-        work()
-        synchronize()
-        return (time.perf_counter() - start) / epochs
-
-    return run
-
-
-def fit(members: list[nn.Module], x: Tensor, y: Tensor, epochs: int, **options: object) -> Timed:
-    return timed(lambda: tc.ensemble.Ensemble(members).fit(x, y, epochs=epochs, **options), epochs)
 
 
 def loop(members: list[nn.Module], x: Tensor, y: Tensor, epochs: int, **options: object) -> Timed:
     some = copy.deepcopy(members[:20])
     share = len(some) / len(members)
     return timed(lambda: rivals.loop(some, x, y, epochs, **options), epochs * share)
-
-
-def race(candidates: dict[str, Timed], rounds: int) -> dict[str, list[float]]:
-    times: dict[str, list[float]] = {name: [] for name in candidates}
-    for _ in range(rounds):
-        for name, run in candidates.items():
-            times[name].append(run())
-    return times
-
-
-def ratio(times: dict[str, list[float]], slow: str, fast: str) -> float:
-    return statistics.median(a / b for a, b in zip(times[slow], times[fast], strict=True))
 
 
 def matmul_rate(device: torch.device) -> float:
@@ -99,7 +58,6 @@ def perceptrons(count: int, device: torch.device, rounds: int) -> bool:
     for name, make, epochs in (
         ("textbook vmap", rivals.textbook, few),
         ("compiled vmap", rivals.compiled, 2 * few),
-        ("JAX", rivals.with_jax, 5 * few),
     ):
         run = make(members, x, y)
         print(f"  first epoch of {name}: {timed(lambda run=run: run(1), 1)():.1f} s", flush=True)
@@ -114,16 +72,26 @@ def perceptrons(count: int, device: torch.device, rounds: int) -> bool:
         )
         share = "" if name == "fit" else f"{work / middle / rate:6.0%} of the matmul rate"
         print(f"  {name:<18}{middle * 1e3:9.1f} ms an epoch {gain:6.1f}x the loop {share}")
-    over_loop, over_jax = ratio(times, "loop", "fit"), ratio(times, "JAX", "fit")
-    print(
-        f"  fit is {over_jax:.2f}x JAX; on dense inputs "
-        f"{ratio(times, 'JAX', 'fit, dense inputs'):.2f}x"
-    )
     with tc.memory.track() as usage:
         fit(members, x, y, 1, **sgd)()
     print(f"  peak of tensors: {usage.peak / 2**20:.1f} MiB")
-    loop_wanted, jax_wanted = {5: (8, 0), 100: (30, 1.5), 1000: (0, 1)}.get(count, (0, 0))
-    return over_loop >= loop_wanted and over_jax >= jax_wanted
+    return ratio(times, "loop", "fit") >= {5: 8, 100: 30}.get(count, 0)
+
+
+def growth(device: torch.device, rounds: int) -> bool:
+    """Ten times the members may take ten times as long, with 15% for the machine's noise."""
+    task, met = TASKS["residual"], True
+    x, y = (tensor.to(device) for tensor in task.data())
+    members = [task.make().to(device) for _ in range(10_000)]
+    options = {**task.options, "validation": (x[:128], y[:128])}
+    counts = (10, 100, 1000, 10_000)
+    times = race({n: fit(members[:n], x, y, 3, **options) for n in counts}, rounds)
+    print("\nThe residual net with Adam and validation, 3 epochs")
+    for count in counts[1:]:
+        met &= (factor := ratio(times, count, count // 10)) <= 11.5
+        each = statistics.median(times[count]) / count
+        print(f"  {count:6,} members: {each * 1e3:.2f} ms each, {factor:.1f}x a tenth as many")
+    return met
 
 
 class Reader(nn.Module):
@@ -181,7 +149,8 @@ def main() -> int:
     options = parser.parse_args()
     print(f"{options.device}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     met = [perceptrons(count, options.device, options.rounds) for count in options.members]
-    return 0 if all([*met, others(options.device, options.rounds)]) else 1
+    met += [part(options.device, options.rounds) for part in (others, growth)]
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

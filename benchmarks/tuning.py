@@ -18,7 +18,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-from ensemble import titanic
+from ensemble_tasks import titanic
 from ray import tune
 from scipy.stats import sem
 from torch import Tensor, nn

@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn import functional as fn
 
 import torchclinic as tc
-from torchclinic.ensemble import engine_choice, mlp_engine
+from torchclinic.ensemble import engine_choice
+from torchclinic.ensemble.graph import block, one_hot
 
 ACTIVATIONS = [
     *(nn.ReLU, nn.Tanh, nn.Sigmoid, nn.GELU, nn.SiLU, nn.Mish, nn.SELU, nn.ReLU6, nn.Hardswish),
@@ -83,8 +84,8 @@ def test_each_activation(agrees, activation):
 
 @pytest.mark.parametrize("bias", [True, False])
 def test_one_hot_inputs_in_several_blocks_and_stretches(agrees, monkeypatch, bias):
-    monkeypatch.setattr(mlp_engine, "_SPARSE_FROM_WEIGHTS", 0)
-    monkeypatch.setattr(mlp_engine, "_STRETCH_ENTRIES", 1000)
+    monkeypatch.setattr(one_hot, "SPARSE_FROM_WEIGHTS", 0)
+    monkeypatch.setattr(block, "_STRETCH_ENTRIES", 1000)
     monkeypatch.setattr(engine_choice, "_CACHE_BYTES", 5000)
     x = fn.one_hot(labels(50, 60), 60) * torch.randn(50, 1) * (torch.rand(50, 1) < 0.5)
     members, y = [perceptron([60, 4, 3], bias=bias) for _ in range(5)], labels(50, 3)
@@ -128,6 +129,12 @@ def keeping_features(m, x):
     return m.b(m.features)
 
 
+def changing_a_view(m, x):
+    h = m.a(x)
+    h[:, :2].relu_()
+    return m.b(h)
+
+
 def through_extra(m, x):
     return m.b(m.extra(m.a(x)))
 
@@ -138,16 +145,21 @@ def through_extra(m, x):
         ("mlp", lambda m, x: m.b(m.a(x.view(x.size(0), -1)).tanh()), nn.Identity),
         ("mlp", lambda m, x: torch.relu(x @ m.a.weight + m.a.bias) @ m.b.weight.T, nn.Identity),
         ("mlp", lambda m, x: m.a(x), nn.Identity),
-        ("vmap", lambda m, x: m.b(m.a(x).relu()) + x, nn.Identity),
-        ("vmap", lambda m, x: m.b(2 * m.a(x)), nn.Identity),
-        ("vmap", lambda m, x: m.a(m.a(x).relu()), nn.Identity),
-        ("vmap", lambda m, x: m.b(m.a(x).detach()), nn.Identity),
+        ("mlp", lambda m, x: m.b(m.a(x).relu()) + x, nn.Identity),
+        ("mlp", lambda m, x: m.b(2 * m.a(x)), nn.Identity),
+        ("mlp", lambda m, x: m.a(m.a(x).relu()), nn.Identity),
+        ("mlp", lambda m, x: m.b(m.a(x).detach()), nn.Identity),
+        ("mlp", lambda m, x: m.a(x) if m.training else m.b(x), nn.Identity),
+        ("mlp", through_extra, partial(nn.BatchNorm1d, 4)),
+        ("mlp", through_extra, partial(nn.LayerNorm, 4)),
         ("vmap", lambda m, x: m.b(m.a(x).softmax(0)), nn.Identity),
-        ("vmap", lambda m, x: m.a(x) if m.training else m.b(x), nn.Identity),
+        ("vmap", lambda m, x: m.a(x) - m.b(x).mean(0), nn.Identity),
+        ("vmap", lambda m, x: m.a(x) - m.b(x)[:1], nn.Identity),
+        ("vmap", lambda m, x: m.a(x).erf(), nn.Identity),
+        ("vmap", lambda m, x: m.a(x) / len(x), nn.Identity),
         ("vmap", lambda m, x: m.a(x) if len(x) == 4 else m.b(x), nn.Identity),
         ("vmap", without_gradient, nn.Identity),
-        ("vmap", through_extra, partial(nn.BatchNorm1d, 4)),
-        ("vmap", through_extra, partial(nn.LayerNorm, 4)),
+        ("vmap", changing_a_view, nn.Identity),
         ("loop", through_extra, partial(nn.BatchNorm1d, 4, momentum=None)),
         ("loop", replacing_a_buffer, partial(nn.BatchNorm1d, 4)),
         ("loop", keeping_features, nn.Identity),
@@ -184,20 +196,18 @@ def tied():
 
 
 @pytest.mark.parametrize(
-    "make",
+    ("make", "engine"),
     [
-        hooked,
-        frozen,
-        tied,
-        lambda: perceptron([4, 3, 4], partial(nn.LeakyReLU, torch.rand(()).item())),
+        (hooked, "loop"),
+        (frozen, "mlp"),
+        (tied, "mlp"),
+        (lambda: perceptron([4, 3, 4], partial(nn.LeakyReLU, torch.rand(()).item())), "loop"),
     ],
 )
-def test_what_a_list_of_layers_would_hide(agrees, make):
-    data = torch.randn(2, 10, 4)
-    assert (
-        agrees([make() for _ in range(4)], *data, loss=fn.mse_loss, optimizer="adamw").engine
-        != "mlp"
-    )
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_what_a_list_of_layers_would_hide(agrees, make, engine, optimizer):
+    members, data = [make() for _ in range(4)], torch.randn(2, 10, 4)
+    assert agrees(members, *data, loss=fn.mse_loss, optimizer=optimizer).engine == engine
 
 
 @pytest.mark.parametrize("compute", [counting, lambda m, x: m.a(x) if random.random() else x])
@@ -237,7 +247,7 @@ def test_padding_stays_zero_under_a_bootstrap(agrees):
     agrees(members, torch.randint(3, (9, 2)), torch.randn(9, 4), loss=fn.mse_loss, bootstrap=True)
 
 
-@pytest.mark.parametrize("engine", ["vmap", "loop"])
+@pytest.mark.parametrize("engine", ["mlp", "vmap", "loop"])
 def test_a_layer_in_eval_mode_stays_so(engine):
     member = nn.Sequential(nn.BatchNorm1d(4).eval(), nn.Linear(4, 4))
     ensemble = tc.ensemble.Ensemble([member] * 2)

@@ -1,76 +1,34 @@
-"""What one call of `fit` was asked to do, checked before anything changes."""
+"""The optimizer's arguments to `fit`, checked before anything changes."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchclinic._core.arguments import check_count
 from torchclinic._core.calling import accepts
-from torchclinic._core.containers import map_tensors, tensors_in
-from torchclinic._core.devices import widest_float
-from torchclinic.ensemble.rows import count_rows
+from torchclinic._text import listed
+from torchclinic.ensemble.job import Rule
 from torchclinic.report import ClinicError
-
-Loss = Callable[[Any, Tensor], Tensor]
 
 OPTIMIZERS = ("sgd", "adam", "adamw")
 
 
-@dataclass(frozen=True)
-class Rule:
-    """An optimizer's settings. `lr` and `weight_decay` have an entry for each member."""
-
-    name: str
-    lr: Tensor
-    weight_decay: Tensor
-    momentum: float
-    betas: tuple[float, float]
-    eps: float
-
-    @property
-    def moments(self) -> tuple[str, ...]:
-        if self.name == "sgd":
-            return ("momentum_buffer",) if self.momentum else ()
-        return ("exp_avg", "exp_avg_sq", "step")
-
-
-@dataclass(frozen=True)
-class Job:
-    """`samples`, under a bootstrap, has a row of row numbers for each member."""
-
-    x: Any
-    y: Tensor
-    validation: tuple[Any, Tensor] | None
-    loss: Loss
-    rule: Rule
-    batch_size: int
-    samples: Tensor | None
-
-    def __post_init__(self) -> None:
-        check_count("batch_size", self.batch_size)
-        if isinstance(self.loss, type) or not accepts(self.loss, 2):
-            raise ClinicError(
-                "`loss` must be a function of (output, y), such as nn.CrossEntropyLoss()."
-            )
-
-    @property
-    def batch_sizes(self) -> list[int]:
-        """That of a full batch, and that of the last one if it is short."""
-        sizes = {min(self.batch_size, len(self.y)), len(self.y) % self.batch_size}
-        return sorted(sizes - {0}, reverse=True)
-
-    @property
-    def scoring_rows(self) -> int:
-        return max(self.batch_size, 256)
-
-
 def rule_from(
-    name: object, count: int, lr: Any, weight_decay: Any, momentum: Any, betas: Any, eps: Any
+    name: object,
+    members: int,
+    folds: int,
+    *,
+    lr: Any,
+    weight_decay: Any,
+    max_grad_norm: Any,
+    momentum: Any,
+    betas: Any,
+    eps: Any,
+    schedule: Callable[[int], float],
 ) -> Rule:
     if not isinstance(name, str) or name.lower() not in OPTIMIZERS:
         raise ClinicError(f'optimizer is {name!r}. Give "sgd", "adam" or "adamw".')
@@ -84,54 +42,60 @@ def rule_from(
         raise ClinicError('`momentum` is for "sgd". Adam takes `betas`.')
     if weight_decay is None:
         weight_decay = 0.01 if name == "adamw" else 0.0  # torch's defaults
-    rates, decays = _per_member("lr", lr, count), _per_member("weight_decay", weight_decay, count)
-    return Rule(
-        name, rates, decays, float(momentum), (float(betas[0]), float(betas[1])), float(eps)
-    )
+    rates = _per_member("lr", lr, members, folds)
+    decays = _per_member("weight_decay", weight_decay, members, folds)
+    norms = None
+    if max_grad_norm is not None:
+        norms = _per_member("max_grad_norm", max_grad_norm, members, folds, finite=False)
+        if not norms.all():
+            raise ClinicError("`max_grad_norm` is 0, which stops all learning. Give None for none.")
+    pair = float(betas[0]), float(betas[1])
+    return Rule(name, rates, decays, float(momentum), pair, float(eps), norms, schedule)
 
 
-def _per_member(name: str, given: Any, count: int) -> Tensor:
-    given = given.cpu() if isinstance(given, Tensor) else given
+def numbers(given: Any) -> Tensor:
+    """A float64 copy on the CPU, or NaN for what is no number."""
     try:
-        values = torch.as_tensor(given, dtype=torch.float64, device="cpu").detach()
+        return torch.from_numpy(
+            np.array(given.detach().cpu().double() if isinstance(given, Tensor) else given, float)
+        )
     except (TypeError, ValueError, RuntimeError):
-        values = torch.tensor(math.nan)
-    if values.shape not in ((), (count,)) or not (values.isfinite() & (values >= 0)).all():
-        raise ClinicError(
-            f"`{name}` must be a number, 0 or more, or a list of {count} such: one for each member."
-        )
-    return values.expand(count).clone()
+        return torch.tensor(math.nan, device="cpu")
 
 
-def checked_data(what: str, pair: Any, device: torch.device) -> tuple[Any, Tensor]:
-    if not isinstance(pair, tuple | list) or len(pair) != 2:
-        raise ClinicError(f"The {what} data must be two tensors. Give them as `(x, y)`.")
-    x, y = pair
-    rows = count_rows(f"The {what} x", x)
-    if not isinstance(y, Tensor) or not y.ndim:
+def _per_member(name: str, given: Any, members: int, folds: int, *, finite: bool = True) -> Tensor:
+    values, settings = numbers(given), members // folds
+    is_good = (values >= 0).all() and not isinstance(given, str)
+    if (
+        values.shape not in ((), (members,), (settings,))
+        or not is_good
+        or (finite and values.isinf().any())
+    ):
         raise ClinicError(
-            f"The {what} y must be one tensor with a row for each sample. Convert an array with "
-            "`torch.as_tensor`, and join several targets as columns."
+            f"`{name}` must be a number, 0 or more, or a list of {settings} such: one for each "
+            f"{'member' if folds == 1 else 'setting'}."
         )
-    if rows != len(y) or not rows:
+    return values.flatten().repeat_interleave(members // values.numel())
+
+
+def schedule_from(given: Any, done: int, epochs: int) -> Callable[[int], float]:
+    """The factor on `lr` after so many epochs. `done` of them came before this call."""
+    if given is None:
+        return lambda _: 1.0
+    if isinstance(given, str) and given == "cosine":
+        return lambda epoch: (1 + math.cos(math.pi * (epoch - done) / epochs)) / 2
+    if isinstance(given, type) or not accepts(given, 1):
         raise ClinicError(
-            f"The {what} x has {rows:,} rows, and its y {len(y):,}. Give both the same number, "
-            "and at least one."
+            f'schedule is {listed([repr(given)])}. Give "cosine", or a function from the number of '
+            "epochs done to a factor on `lr`, as for LambdaLR: `lambda done: 0.95**done`."
         )
-    for name, tensor in (*(("x", each) for each in tensors_in(x)), ("y", y)):
-        is_inexact = tensor.is_floating_point() or tensor.is_complex()
-        if is_inexact and not (finite := tensor.isfinite()).all():
+
+    def factor(epoch: int) -> float:
+        if (value := numbers(found := given(epoch))).ndim or not 0 <= value < math.inf:
             raise ClinicError(
-                f"The {what} {name} holds NaN or infinity, first in row "
-                f"{int((~finite).nonzero()[0, 0])}. Fill in or drop the missing values."
+                f"`schedule({epoch})` is {listed([repr(found)])}. It must give one number, 0 or "
+                "more, by which `lr` is multiplied."
             )
-    return moved(f"The {what} x", x, device), moved(f"The {what} y", y, device)
+        return float(value)
 
-
-def moved(name: str, value: Any, device: torch.device) -> Any:
-    has_float64 = any(tensor.dtype == torch.float64 for tensor in tensors_in(value))
-    if has_float64 and widest_float(device) != torch.float64:
-        raise ClinicError(
-            f"{name} is float64, which {device.type} does not have. Convert it with `.float()`."
-        )
-    return map_tensors(lambda tensor: tensor.detach().to(device), value)
+    return factor

@@ -1,17 +1,20 @@
 """A block trains some of the members on copies of their tensors. Here are the two general ones."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.func import vmap
+from torch.overrides import TorchFunctionMode
 
 from torchclinic._core.calling import feed
-from torchclinic._core.containers import tensors_in, with_tensors
-from torchclinic.ensemble.fit_arguments import Job
+from torchclinic._core.containers import map_tensors, tensors_in, with_tensors
 from torchclinic.ensemble.gradient_hooks import with_gradient_hooks
+from torchclinic.ensemble.job import Job
 from torchclinic.ensemble.members import Stack, modes, module_with, tensors_of
 from torchclinic.ensemble.optimizers import Updater
 from torchclinic.ensemble.outputs import call_with, in_chunks, vmapped_outputs
@@ -25,11 +28,14 @@ State = dict[str, Stack]
 class Block(Protocol):
     members: Tensor
 
-    def train(self, order: Tensor) -> Tensor:
-        """One epoch over the rows in this order. Returns each member's `mean_loss`."""
+    def train(self, rows: Tensor, rate: float) -> Tensor:
+        """One epoch at `rate` times `lr`. Returns each member's `mean_loss`.
 
-    def score(self, x: Any, y: Tensor) -> Tensor:
-        """Each member's loss, in eval mode. `x` and `y` are the caller's, and must not change."""
+        `rows` is [rows] if the members share them, and otherwise [members, rows].
+        """
+
+    def score(self, rows: Tensor) -> tuple[Tensor, Any]:
+        """Each member's loss and its outputs, in eval mode, on these held-out rows."""
 
     def state(self) -> State:
         """What training may have changed."""
@@ -50,36 +56,38 @@ class VmapBlock:
         self.parameters = [state[WEIGHTS][name] for name in names]
         moments = {kind: [state[kind][name] for name in names] for kind in job.rule.moments}
         self.updater = Updater(job.rule, members, self.parameters, moments)
-        self.samples = None if job.samples is None else job.samples[members]
-        self.inputs = list(tensors_in(job.x))
-        rows = [None if job.samples is None else 0] * (1 + len(self.inputs))
-        self.losses = vmap(self._loss, in_dims=(0, *rows), randomness="different")
+        self.inputs, self.targets = list(tensors_in(job.training.x)), job.training.targets
+        own_rows = None if job.sampling.samples is None else 0
+        self.losses = vmap(self._loss, in_dims=(0, own_rows, own_rows), randomness="different")
 
-    def _loss(self, weights: Stack, y: Tensor, *inputs: Tensor) -> Tensor:
-        x = with_tensors(self.job.x, inputs)
-        return self.job.loss(call_with(self.blueprint, weights, x), y).reshape(())
+    def _loss(self, weights: Stack, inputs: list[Tensor], targets: list[Tensor]) -> Tensor:
+        x = with_tensors(self.job.training.x, inputs)
+        return self.job.loss(call_with(self.blueprint, weights, x), *targets).reshape(())
 
-    def train(self, order: Tensor) -> Tensor:
+    def train(self, rows: Tensor, rate: float) -> Tensor:
         self.switch(True)
-        order = order if self.samples is None else self.samples[:, order]
-        batches, seen = order.split(self.job.batch_size, dim=-1), []
-        for rows in batches:
-            inputs = [tensor[rows] for tensor in self.inputs]
+        self.updater.set_rate(rate)
+        batches, seen = rows.split(self.job.batch_size, dim=-1), []
+        for batch in batches:
+            given = ([tensor[batch] for tensor in side] for side in (self.inputs, self.targets))
             with torch.enable_grad():
-                losses = self.losses(self.own[WEIGHTS], self.job.y[rows], *inputs)
+                losses = self.losses(self.own[WEIGHTS], *given)
                 gradients = torch.autograd.grad(losses.sum(), self.parameters, allow_unused=True)
             self.updater.step(gradients)
             seen.append(losses.detach())
-        return mean_loss(seen, [rows.shape[-1] for rows in batches])
+        return mean_loss(seen, [batch.shape[-1] for batch in batches])
 
-    def score(self, x: Any, y: Tensor) -> Tensor:
+    def score(self, rows: Tensor) -> tuple[Tensor, Any]:
+        data = self.job.held_out
+        assert data is not None
         run = partial(vmapped_outputs, self.switch(False), self.own[WEIGHTS])
-        outputs = in_chunks(run, x, len(y), self.job.scoring_rows, dim=1)
+        outputs = in_chunks(run, take(data.x, rows), len(rows), self.job.scoring_rows, dim=1)
 
         def loss(*tensors: Tensor) -> Tensor:
-            return self.job.loss(with_tensors(outputs, tensors), y.clone())
+            own = with_tensors(outputs, map(torch.clone, tensors))
+            return self.job.loss(own, *(target[rows] for target in data.targets))
 
-        return vmap(loss, randomness="different")(*tensors_in(outputs)).flatten()
+        return vmap(loss, randomness="different")(*tensors_in(outputs)).flatten(), outputs
 
     def state(self) -> State:
         return self.own
@@ -101,27 +109,64 @@ class LoopBlock:
         }
         self.updater = Updater(job.rule, members, self.parameters, moments)
 
-    def train(self, order: Tensor) -> Tensor:
-        job = self.job
+    def _loss(self, rows: Tensor) -> Tensor:
+        data = self.job.training
+        output = feed(self.module, take(data.x, rows))
+        return self.job.loss(output, *(target[rows] for target in data.targets))
+
+    def train(self, rows: Tensor, rate: float) -> Tensor:
         self.switch(True)
-        order = order if job.samples is None else job.samples[int(self.members), order]
-        batches, seen = order.split(job.batch_size), []
-        for rows in batches:
+        self.updater.set_rate(rate)
+        batches, seen = rows.flatten().split(self.job.batch_size), []
+        for batch in batches:
             for parameter in self.parameters:
                 parameter.grad = None
             with torch.enable_grad():
-                loss = job.loss(feed(self.module, take(job.x, rows)), job.y[rows])
-                loss.backward()
+                loss = _unless_nan(partial(self._loss, batch))
+                if loss is not None:
+                    loss.backward()
+            if loss is None:
+                for parameter in self.parameters:
+                    parameter.fill_(math.nan)
+                return torch.tensor([math.nan], dtype=torch.float64, device="cpu")
             gradients = [parameter.grad for parameter in self.parameters]
             self.updater.step([g.to_dense() if g is not None else None for g in gradients])
             seen.append(loss.detach())
-        return mean_loss(seen, [rows.shape[0] for rows in batches])
+        return mean_loss(seen, list(map(len, batches)))
 
-    def score(self, x: Any, y: Tensor) -> Tensor:
-        self.switch(False)
-        output = in_chunks(partial(feed, self.module), x, len(y), self.job.scoring_rows)
-        return self.job.loss(output, y.clone()).reshape(1)
+    def score(self, rows: Tensor) -> tuple[Tensor, Any]:
+        data, run = self.job.held_out, partial(feed, self.switch(False))
+        assert data is not None
+
+        def scored() -> tuple[Tensor, Any]:
+            output = in_chunks(run, take(data.x, rows), len(rows), self.job.scoring_rows)
+            stacked = map_tensors(lambda t: t[None].clone(), output) if self.job.metric else None
+            return self.job.loss(output, *(t[rows] for t in data.targets)).reshape(1), stacked
+
+        return _unless_nan(scored) or (torch.tensor([math.nan], device="cpu"), None)
 
     def state(self) -> State:
         weights = tensors_of(self.module)
         return {**self.own, WEIGHTS: {name: weights[name][None] for name in self.own[WEIGHTS]}}
+
+
+def _unless_nan(work: Callable[[], Any]) -> Any:
+    """None if it raises after NaN has appeared, as `torch.distributions` and assertions do."""
+    try:
+        return work()
+    except Exception:
+        with suppress(Exception), (watcher := _NanWatcher()):
+            work()
+        if not watcher.has_seen:
+            raise
+        return None
+
+
+class _NanWatcher(TorchFunctionMode):
+    has_seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if "empty" not in getattr(func, "__name__", ""):
+            self.has_seen |= any(tensor.isnan().any() for tensor in tensors_in(result))
+        return result

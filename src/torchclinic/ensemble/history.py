@@ -23,6 +23,8 @@ class History:
     `loss` and `validation_loss` are [epochs, members], with NaN where a member did not train or was
     not scored. `best_epoch` and `best_loss` have an entry for each member: 0 and infinity until it
     has been scored. `stopped` and `diverged` list members. `engine` and `reason` are the latest.
+    `validation_metric` and `best_metric` are the same for a `metric`, and NaN without one. With
+    one, it is the metric that chooses the best epoch.
     """
 
     loss: Tensor
@@ -33,6 +35,8 @@ class History:
     diverged: tuple[int, ...] = ()
     engine: str = ""
     reason: str = ""
+    validation_metric: Tensor = None  # type: ignore[assignment]
+    best_metric: Tensor = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         # These may be the lists of `to_dict()`, in which NaN is "nan" and no epochs have no width.
@@ -42,8 +46,11 @@ class History:
             ("validation_loss", np.float64, table),
             ("best_epoch", np.int64, (members,)),
             ("best_loss", np.float64, (members,)),
+            ("validation_metric", np.float64, table),
+            ("best_metric", np.float64, (members,)),
         ):
             if not isinstance(given := getattr(self, name), Tensor):
+                given = np.full(shape, np.nan) if given is None and "metric" in name else given
                 vars(self)[name] = torch.from_numpy(np.array(given, dtype).reshape(shape))
         vars(self).update(stopped=tuple(self.stopped), diverged=tuple(self.diverged))
 

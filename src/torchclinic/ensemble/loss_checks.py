@@ -35,7 +35,7 @@ def check_targets(
         found = recognise(loss, (len(y), *output.shape[1:]), output.dtype, y)
         if found is not None:
             _check_standard(found, what)
-            return set()
+            return {found.name}
     calls: set[str] = set()
     with torch.enable_grad():
         output, y = map_tensors(Tensor.cpu, output), y.cpu()

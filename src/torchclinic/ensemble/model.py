@@ -3,6 +3,7 @@
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,16 +11,18 @@ from torch import Tensor, nn
 
 from torchclinic._core.arguments import check_count
 from torchclinic._core.calling import uncompiled
-from torchclinic._core.containers import map_tensors
+from torchclinic._core.containers import join_tensors, map_tensors, tensors_in
 from torchclinic._core.files import PathLike
 from torchclinic._core.interrupts import uninterrupted
 from torchclinic._core.plain_data import plain_data
 from torchclinic._text import listed
 from torchclinic.ensemble import saving
-from torchclinic.ensemble.fit_arguments import Job, Loss, Rule, checked_data, moved, rule_from
+from torchclinic.ensemble.fit_arguments import rule_from, schedule_from
+from torchclinic.ensemble.fit_data import Reader, class_weights, weighted
 from torchclinic.ensemble.general_engines import WEIGHTS, State
 from torchclinic.ensemble.gradient_hooks import refuse_hooks_on_stack, with_gradient_hooks
 from torchclinic.ensemble.history import History
+from torchclinic.ensemble.job import Job, Rule
 from torchclinic.ensemble.members import (
     Stack,
     blueprints,
@@ -28,9 +31,13 @@ from torchclinic.ensemble.members import (
     stack,
     tensors_of,
 )
+from torchclinic.ensemble.metrics import Metric
+from torchclinic.ensemble.objective import Loss, Objective
 from torchclinic.ensemble.outputs import in_chunks
 from torchclinic.ensemble.predicting import linked, member_outputs
-from torchclinic.ensemble.rows import count_rows
+from torchclinic.ensemble.rows import count_rows, take
+from torchclinic.ensemble.sampling import Sampling, folds_from, samples_within
+from torchclinic.ensemble.tables import columns_of, is_array
 from torchclinic.ensemble.training import Run
 from torchclinic.report import ClinicError
 
@@ -61,6 +68,10 @@ class Ensemble(nn.Module):
     >>> ensemble(x).shape
     torch.Size([4, 20, 1])
     """
+
+    # Here, so that an ensemble which was pickled without them has them too.
+    _columns: list[str] | None = None
+    _folds: Tensor | None = None
 
     def __init__(self, members: Iterable[nn.Module]) -> None:
         super().__init__()
@@ -97,13 +108,25 @@ class Ensemble(nn.Module):
 
     def forward(self, x: Any) -> Any:
         """Every member's output, as [members, rows, ...]."""
+        entries = x.values() if type(x) is dict else x if type(x) in (tuple, list) else [x]
+        if any(map(is_array, entries)) and not list(tensors_in(x)):
+            x = self._reader(self._columns).inputs("x", x)
         return self._outputs(tensors_of(self.stacked), x, self.training)
 
-    def _outputs(self, weights: Stack, x: Any, training: bool) -> Any:
+    def _reader(self, columns: list[str] | None) -> Reader:
+        return Reader(lambda: self.member(0), next(self.parameters()), columns)
+
+    def _outputs(self, weights: Stack, x: Any, training: bool, some: slice = slice(None)) -> Any:
         buffers = [name for name, _ in self.stacked.named_buffers()]
+        weights = {name: tensor[some] for name, tensor in weights.items()}
         with uncompiled():
             outputs, changed, self._vectorises = member_outputs(
-                self._blueprints, weights, buffers, x, training=training, try_vmap=self._vectorises
+                self._blueprints[some],
+                weights,
+                buffers,
+                x,
+                training=training,
+                try_vmap=self._vectorises,
             )
         for name in buffers if training else ():
             weights[name].copy_(changed[name].detach())
@@ -112,7 +135,7 @@ class Ensemble(nn.Module):
     def fit(
         self,
         x: Any,
-        y: Tensor,
+        y: Any,
         *,
         loss: Loss,
         lr: PerMember,
@@ -120,7 +143,7 @@ class Ensemble(nn.Module):
         optimizer: str = "sgd",
         batch_size: int = 32,
         shuffle: bool = True,
-        validation: tuple[Any, Tensor] | None = None,
+        validation: tuple[Any, ...] | None = None,
         engine: str = "auto",
         momentum: float = 0.0,
         weight_decay: PerMember | None = None,
@@ -129,27 +152,65 @@ class Ensemble(nn.Module):
         bootstrap: bool = False,
         patience: int | None = None,
         progress: bool = False,
+        schedule: str | Callable[[int], float] | None = None,
+        max_grad_norm: PerMember | None = None,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        metric: Callable[[Any, Tensor], Any] | None = None,
+        greater_is_better: bool | None = None,
+        folds: Any = None,
     ) -> History:
         """Train each member as `torch.optim` would train it alone. A further call goes on.
 
-        `x` is a tensor, or a container of tensors that all have the samples first.
-        `lr` and `weight_decay` may have an entry for each member. With `validation=(x, y)` each
-        member's best epoch is kept, and it stops after `patience` epochs without a better one.
-        `bootstrap` gives each its own sample of the rows. After an error or an interrupt, the
-        ensemble and its `history` are those of the last whole epoch.
+        `x` is a tensor, an array or a table, or a container of such that have the samples first.
+        `lr`, `weight_decay` and `max_grad_norm` may have an entry for each member. `schedule` is
+        "cosine", or a function from the number of epochs done to a factor on `lr`. `bootstrap`
+        gives each member its own sample of the rows.
+
+        With `validation=(x, y)` each member's best epoch is kept, by the loss or by
+        `metric(output, y)`, and it stops after `patience` epochs without a better one. With
+        `folds=k` member `i` is validated on fold `i % k` instead, and trains on the others.
+
+        After an error or an interrupt, the ensemble and its `history` are those of the last whole
+        epoch.
         """
         check_count("epochs", epochs, 0)
+        check_count("batch_size", batch_size)
         if patience is not None:
             check_count("patience", patience)
-            if validation is None:
-                raise ClinicError("`patience` needs rows to judge by. Pass `validation=(x, y)`.")
-        weights, device = tensors_of(self.stacked), next(self.parameters()).device
-        refuse_hooks_on_stack(weights)
-        x, y = checked_data("training", (x, y), device)
-        held_out = None if validation is None else checked_data("validation", validation, device)
-        rule = rule_from(optimizer, len(self), lr, weight_decay, momentum, betas, eps)
-        samples = self.bootstrap_rows(len(y)).to(device) if bootstrap else None
-        job = Job(x, y, held_out, loss, rule, batch_size, samples)
+        _check_held_out(validation, folds, patience=patience, metric=metric)
+        if metric is None and greater_is_better is not None:
+            raise ClinicError("`greater_is_better` is about a `metric`. Pass one, or leave it out.")
+        refuse_hooks_on_stack(weights := tensors_of(self.stacked))
+        objective, columns = Objective(loss), self._columns or columns_of(x)
+        reader = self._reader(columns)
+        training = reader.data("training", (x, y), loss)
+        by_class = class_weights(class_weight, training.y)
+        training = weighted("training", training, sample_weight, by_class)
+        held_out = None if folds is None else training
+        if validation is not None:
+            has_weights = isinstance(validation, tuple | list) and len(validation) == 3
+            held_out = reader.data(
+                "validation", validation[:2] if has_weights else validation, loss
+            )
+            held_out = weighted(
+                "validation", held_out, validation[2] if has_weights else None, by_class
+            )
+        sampling = self._sampling(training.y, len(held_out.y) if held_out else 0, folds, bootstrap)
+        rule = rule_from(
+            optimizer,
+            len(self),
+            sampling.fold_count,
+            lr=lr,
+            weight_decay=weight_decay,
+            max_grad_norm=max_grad_norm,
+            momentum=momentum,
+            betas=betas,
+            eps=eps,
+            schedule=schedule_from(schedule, self.history.epochs, epochs),
+        )
+        measure = None if metric is None else Metric(metric, greater_is_better)
+        job = Job(training, held_out, sampling, objective, measure, rule, batch_size)
         moments, best = self._moments_for(rule, weights), self._best_weights()
         if held_out and not best:
             best = {name: tensor.detach().clone() for name, tensor in weights.items()}
@@ -162,6 +223,8 @@ class Ensemble(nn.Module):
                 run.run(epochs, shuffle=shuffle, patience=patience, progress=progress)
             finally:
                 with uninterrupted():
+                    if run.records:
+                        self._columns, self._folds = columns, sampling.folds
                     self.history = run.history()
         if lost := [member for member in self.history.diverged if member not in earlier]:
             warnings.warn(
@@ -170,6 +233,20 @@ class Ensemble(nn.Module):
                 stacklevel=2,
             )
         return self.history
+
+    def _sampling(self, y: Tensor, held_out_rows: int, folds: Any, bootstrap: bool) -> Sampling:
+        if folds is None:
+            samples = self.bootstrap_rows(len(y)) if bootstrap else None
+            return Sampling(len(y), held_out_rows, None, samples)
+        folds = folds_from(folds, y, len(self), self._generator())
+        if self.history.epochs and (self._folds is None or not torch.equal(folds, self._folds)):
+            warnings.warn(
+                "The members have already trained, and not on these folds. If that was on the same "
+                "rows, their held-out scores will be too good. Build a new ensemble.",
+                stacklevel=3,
+            )
+        samples = samples_within(folds, len(self), self._generator()) if bootstrap else None
+        return Sampling(len(y), held_out_rows, folds, samples)
 
     def _moments_for(self, rule: Rule, weights: Stack) -> State:
         def moment(kind: str, name: str, weight: Tensor) -> Tensor:
@@ -192,10 +269,17 @@ class Ensemble(nn.Module):
 
     def bootstrap_rows(self, rows: int) -> Tensor:
         """Which of `rows` rows each member draws. They are the same in every `fit`."""
+        return torch.randint(rows, (len(self), rows), generator=self._generator(), device="cpu")
+
+    def _generator(self) -> torch.Generator:
         if self._seed < 0:
             self._seed = int(torch.randint(2**62, (), device="cpu"))
-        generator = torch.Generator().manual_seed(self._seed)
-        return torch.randint(rows, (len(self), rows), generator=generator, device="cpu")
+        return torch.Generator().manual_seed(self._seed)
+
+    @property
+    def folds(self) -> Tensor | None:
+        """Each row's fold, if the latest `fit` had `folds`."""
+        return None if self._folds is None else self._folds.clone()
 
     def member(self, i: int, best: bool = False) -> nn.Module:
         """An independent module of the members' class, as it is now or at its best epoch."""
@@ -218,7 +302,7 @@ class Ensemble(nn.Module):
 
         `link` is applied to the outputs first, as `torch.sigmoid` turns logits into probabilities.
         """
-        count, x = count_rows("x", x), moved("x", x, next(self.parameters()).device)
+        x = self._reader(self._columns).inputs("x", x)
         weights, usable = self._chosen(best), (self.history.best_epoch > 0) | (not best)
         if not best:
             usable[list(self.history.diverged)] = False
@@ -236,11 +320,43 @@ class Ensemble(nn.Module):
                 map_tensors(lambda t: t.std(0, correction=0), outputs),
             )
 
-        return in_chunks(consensus, x, count, 1024)
+        return in_chunks(consensus, x, count_rows("x", x), self._rows_at_once)
+
+    @property
+    def _rows_at_once(self) -> int:
+        return max(16, min(1024, 2**17 // len(self)))
+
+    @torch.no_grad()
+    def out_of_fold(
+        self, x: Any, *, best: bool = False, link: Callable[[Any], Any] | None = None
+    ) -> Any:
+        """Each row's output from the member that did not train on it, as [settings, rows, ...].
+
+        `x` is that of the latest `fit`, which had `folds`. Where a member diverged, it is NaN.
+        """
+        if (folds := self._folds) is None:
+            raise ClinicError("The members hold out no rows. Train them with `fit(..., folds=5)`.")
+        x = self._reader(self._columns).inputs("x", x)
+        if (rows := count_rows("x", x)) != len(folds):
+            raise ClinicError(
+                f"x has {rows:,} rows, and the folds were made of {len(folds):,}. Give the x that "
+                "`fit` had. For new rows, use `predict`."
+            )
+        weights, count, parts = self._chosen(best), int(folds.max()) + 1, []
+        if best:  # a member with no best epoch has only its first weights there
+            weights = _nan_where(self.history.best_epoch == 0, weights)
+        for fold in range(count):
+            run = partial(self._outputs, weights, training=False, some=slice(fold, None, count))
+            own = (folds == fold).nonzero()[:, 0]
+            outputs = in_chunks(run, take(x, own), len(own), self._rows_at_once, dim=1)
+            parts.append(outputs if link is None else linked(link, outputs, len(self) // count))
+        back = folds.argsort(stable=True).argsort()
+        return join_tensors(lambda tensors: torch.cat(tensors, 1)[:, back], parts)
 
     def save(self, path: PathLike) -> None:
         """Write the weights, the best weights, the optimizer's state and the history."""
-        parts = {"best": self._best, "moments": self._moments, "history": vars(self.history)}
+        parts = {"best": self._best, "moments": self._moments, "history": self.history}
+        parts |= {"columns": self._columns, "folds": self._folds}
         saving.write(path, {"weights": tensors_of(self.stacked), "seed": self._seed, **parts})
 
     @classmethod
@@ -271,4 +387,22 @@ class Ensemble(nn.Module):
                 tensor.copy_(saved["weights"][name])
         ensemble.history, ensemble._seed = history, saved["seed"]
         ensemble._best, ensemble._moments = saved["best"], saved["moments"]
+        ensemble._columns, ensemble._folds = saved.get("columns"), saved.get("folds")
         return ensemble
+
+
+def _check_held_out(validation: Any, folds: Any, **needing: Any) -> None:
+    if validation is not None and folds is not None:
+        raise ClinicError("With `folds`, a member is validated on its fold. Drop `validation`.")
+    for name, given in needing.items():
+        if given is not None and validation is None and folds is None:
+            raise ClinicError(
+                f"`{name}` needs rows to judge by. Pass `validation=(x, y)`, or `folds`."
+            )
+
+
+def _nan_where(members: Tensor, weights: Stack) -> Stack:
+    def blanked(tensor: Tensor) -> Tensor:
+        return tensor.index_fill(0, members.nonzero()[:, 0].to(tensor.device), torch.nan)
+
+    return {name: blanked(t) if t.is_floating_point() else t for name, t in weights.items()}

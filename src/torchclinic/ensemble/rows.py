@@ -22,8 +22,8 @@ def count_rows(name: str, x: Any) -> int:
     shapes = [tensor.shape for tensor in tensors_in(x)]
     if not shapes:
         raise ClinicError(
-            f"{name} is a {type(x).__name__}, but must be one tensor with a row for each sample, "
-            "or a container of such. Convert an array with `torch.as_tensor`."
+            f"{name} is a {type(x).__name__}, but must be one tensor, array or table with a row "
+            "for each sample, or a container of such. Convert a list with `np.array`."
         )
     if not shapes[0] or any(shape[:1] != shapes[0][:1] for shape in shapes):
         raise ClinicError(

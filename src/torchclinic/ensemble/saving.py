@@ -16,6 +16,10 @@ _PARTS = {"weights": dict, "best": dict, "moments": dict, "history": dict, "seed
 
 def write(path: PathLike, parts: dict[str, Any]) -> None:
     """Tensors are saved from the CPU, so that the file opens on a machine without their device."""
+    history = dict(vars(parts["history"]))
+    # Apart from the history, so that a reader which knows no metrics still opens the file.
+    metrics = {key: history.pop(key) for key in ("validation_metric", "best_metric")}
+    parts = {**parts, "history": history, "metrics": metrics}
     on_cpu = map_tensors(lambda tensor: tensor.detach().cpu(), parts)
     write_torch({"format": FORMAT, "version": VERSION, **on_cpu}, as_path(path))
 
@@ -32,7 +36,7 @@ def read(path: PathLike) -> dict[str, Any]:
         raise ClinicError(f"{path} was saved by a later Torch Clinic. Upgrade to open it.")
     if is_ours and all(isinstance(found.get(key), kind) for key, kind in _PARTS.items()):
         with suppress(TypeError, ValueError):
-            return {**found, "history": History(**found["history"])}
+            return {**found, "history": History(**found["history"], **found.get("metrics", {}))}
     raise ClinicError(
         f"{path} is not a whole file from `Ensemble.save`. `torchclinic checkpoint inspect` "
         "says what it holds."

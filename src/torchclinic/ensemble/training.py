@@ -10,17 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchclinic._core.compat.kernels import copy_all
 from torchclinic._core.interrupts import uninterrupted
 from torchclinic._core.packages import require
 from torchclinic.ensemble.engine_choice import choose
-from torchclinic.ensemble.fit_arguments import Job
 from torchclinic.ensemble.general_engines import WEIGHTS, Block, State
 from torchclinic.ensemble.history import History
+from torchclinic.ensemble.job import Job
+from torchclinic.ensemble.lanes import Spread, in_turn, two_lanes
 from torchclinic.ensemble.members import Stack
 
 
 class Run:
-    """Changes the tensors of `state` and `best` in place."""
+    """Changes the tensors of `state` and `best` in place.
+
+    `records` has, for each epoch, each member's training loss, held-out loss and metric.
+    """
 
     def __init__(
         self,
@@ -33,17 +38,19 @@ class Run:
     ) -> None:
         self.state, self.best, self.past, self.job = state, best, past, job
         self.count, self.epoch = len(blueprints), past.epochs
-        self.losses: dict[int, tuple[Tensor, Tensor]] = {}
-        self.best_epoch, self.best_loss = past.best_epoch.clone(), past.best_loss.clone()
+        self.records: dict[int, Tensor] = {}
+        self.best_epoch = past.best_epoch.clone()
+        self.at_best = torch.stack([past.best_loss, past.best_metric])
         self.stopped: set[int] = set()
         self.diverged = set(_not_finite(state[WEIGHTS]).tolist()) & set(past.diverged)
         active = [member for member in range(self.count) if member not in self.diverged]
         self.engine = choose(engine, blueprints, job, self._copy, min(active, default=0))
         self.blocks = self._blocks(_numbers(active), state)
-        if job.validation and self.best_epoch.any():  # the loss or the rows may be new ones
+        if job.held_out and self.best_epoch.any():  # the loss or the rows may be new ones
             for block in self._blocks(self.best_epoch.nonzero()[:, 0], {**state, WEIGHTS: best}):
-                score = block.score(*job.validation).cpu().double()
-                self.best_loss[block.members] = score.nan_to_num(math.inf, math.inf)
+                self.at_best[:, block.members] = self._scores(*self._try(block))
+            self.at_best[0].nan_to_num_(math.inf, math.inf)
+        self.to_beat = self._judged(self.at_best).nan_to_num(math.inf, math.inf)
 
     def _copy(self, members: Tensor, state: State | None = None) -> State:
         learns = {name: tensor.requires_grad for name, tensor in self.state[WEIGHTS].items()}
@@ -56,62 +63,103 @@ class Run:
         }
 
     def _blocks(self, members: Tensor, state: State) -> list[Block]:
-        groups = members.split(self.engine.block_size) if len(members) else ()
-        return [self.engine.block(group, self._copy(group, state)) for group in groups]
+        engine, blocks = self.engine, []
+        for group in self.job.sampling.groups(members, mixed=engine.mixes_folds):
+            count = math.ceil(len(group) / engine.block_size)
+            if count % 2 and len(group) // (count + 1) >= engine.fewest_for_a_lane:
+                count += 1  # whatever the threads, so that they do not change the dropout's masks
+            blocks += [
+                engine.block(own, self._copy(own, state)) for own in group.tensor_split(count)
+            ]
+        return blocks
+
+    def _suits_lanes(self) -> bool:
+        sizes = [len(block.members) for block in self.blocks]
+        first, second = sum(sizes[::2]), sum(sizes[1::2])
+        is_even = min(first, second) >= 0.75 * max(first, second)
+        return is_even and first + second >= self.engine.fewest_for_a_lane * len(sizes)
 
     def run(self, epochs: int, *, shuffle: bool, patience: int | None, progress: bool) -> None:
-        rows, device = len(self.job.y), self.job.y.device
+        rows, end = len(self.job.training.y), self.epoch + int(epochs)
         with _progress_bar(epochs) if progress else nullcontext() as bar:
-            for _ in range(epochs):
-                if not self.blocks:
-                    break
-                order = (torch.randperm if shuffle else torch.arange)(rows, device="cpu")
-                loss = self._epoch(order.to(device), patience)
-                if bar is not None:
-                    bar.set_postfix_str(f"median loss {loss:.4g}", refresh=False)
-                    bar.update()
+            while (blocks := self.blocks) and self.epoch < end:
+                with two_lanes() if self._suits_lanes() else nullcontext(in_turn) as spread:
+                    while self.blocks is blocks and self.epoch < end:
+                        order = (torch.randperm if shuffle else torch.arange)(rows, device="cpu")
+                        record = self._epoch(order, patience, spread)
+                        if bar is not None:
+                            loss = float(record[int(self.job.held_out is not None)].nanmedian())
+                            bar.set_postfix_str(f"median loss {loss:.4g}", refresh=False)
+                            bar.update()
 
-    def _epoch(self, order: Tensor, patience: int | None) -> float:
-        """Returns the median of the latest losses."""
-        training, validation = self.best_loss.new_full((2, self.count), math.nan)
-        finished = torch.zeros_like(training, dtype=torch.bool)
-        for block in self.blocks:
-            training[block.members] = block.train(order)
-            if self.job.validation:
-                validation[block.members] = block.score(*self.job.validation).cpu().double()
-            finished[block.members] = True
+    def _epoch(self, order: Tensor, patience: int | None, spread: Spread) -> Tensor:
+        job, record = self.job, self.at_best.new_full((3, self.count), math.nan)
+        rate, is_sound = job.rule.schedule(self.epoch), True
+
+        def train(block: Block) -> tuple[Tensor, Any]:
+            rows = job.sampling.training_rows(block.members, order).to(job.training.y.device)
+            return block.train(rows, rate), self._try(block) if job.held_out else None
+
+        for block, (losses, tried) in zip(self.blocks, spread(train, self.blocks), strict=True):
+            record[0, block.members] = losses
+            is_sound &= math.isfinite(losses.sum())
+            if tried is not None:
+                record[1:, block.members] = self._scores(*tried)
         with uninterrupted():
-            self._commit(training, validation)
+            self._commit(record)
 
-        leaving: set[int] = set()
-        if (finished & ~training.isfinite()).any():
-            leaving = set(_not_finite(self.state[WEIGHTS]).tolist()) - self.diverged
+        leaving = set() if is_sound else set(_not_finite(self.state[WEIGHTS]).tolist())
+        leaving -= self.diverged
         self.diverged |= leaving
         if patience is not None:
             waited = self.epoch - self.best_epoch.clamp(min=self.past.epochs)
-            tired = set((finished & (waited >= patience)).nonzero()[:, 0].tolist()) - leaving
+            tired = set((waited >= patience).nonzero()[:, 0].tolist()) - self.diverged
+            leaving |= tired - self.stopped
             self.stopped |= tired
-            leaving |= tired
         if leaving:
             self._drop(leaving)
-        return float((validation if self.job.validation else training).nanmedian())
+        return record
 
-    def _commit(self, training: Tensor, validation: Tensor) -> None:
-        improved, epoch = validation < self.best_loss, self.epoch + 1
+    def _try(self, block: Block) -> tuple[Tensor, Tensor, Any]:
+        """The block's held-out rows, its losses on them, and its outputs if there is a metric."""
+        rows = self.job.sampling.held_out_rows(block.members).to(self.job.training.y.device)
+        losses, outputs = block.score(rows)
+        return rows, losses, outputs if self.job.metric else None
+
+    def _scores(self, rows: Tensor, losses: Tensor, outputs: Any) -> Tensor:
+        """Each member's held-out loss and metric."""
+        job, count = self.job, len(losses)
+        scores = self.at_best.new_full((2, count), math.nan)
+        scores[0] = losses.cpu()
+        if job.metric and job.held_out and outputs is not None:
+            y = job.held_out.y[rows]
+            scores[1] = job.metric(outputs, y if rows.ndim == 2 else y.expand(count, *y.shape))
+        return scores
+
+    def _judged(self, scores: Tensor) -> Tensor:
+        """Lower is better."""
+        return scores[1] * self.job.metric.sign if self.job.metric else scores[0]
+
+    def _commit(self, record: Tensor) -> None:
         for block in self.blocks:
-            first, last = int(block.members[0]), int(block.members[-1])
-            is_run = last - first + 1 == len(block.members)
-            where = slice(first, last + 1) if is_run else block.members
-            for kind, stack in block.state().items():
-                for name, tensor in stack.items():
-                    self.state[kind][name][where] = tensor
-        if improved.any():
-            members = improved.nonzero()[:, 0]
+            members, own = block.members.tolist(), block.state()
+            pairs = [(self.state[kind][name], t) for kind in own for name, t in own[kind].items()]
+            if len(members) == self.count:
+                copy_all(*map(list, zip(*pairs, strict=True)))
+                continue
+            is_run = members[-1] - members[0] + 1 == len(members)
+            where = slice(members[0], members[-1] + 1) if is_run else block.members
+            for stacked, tensor in pairs:
+                stacked[where] = tensor
+        if self.job.held_out and (better := (now := self._judged(record[1:])) < self.to_beat).any():
+            improved = better.nonzero()[:, 0]
             for name, tensor in self.state[WEIGHTS].items():
-                own = members.to(tensor.device)
-                self.best[name].index_copy_(0, own, tensor.index_select(0, own))
-            self.best_epoch[members], self.best_loss[members] = epoch, validation[members]
-        self.losses[epoch], self.epoch = (training, validation), epoch
+                there = improved.to(tensor.device)
+                self.best[name].index_copy_(0, there, tensor.index_select(0, there))
+            self.best_epoch[improved], self.to_beat[improved] = self.epoch + 1, now[improved]
+            self.at_best[:, improved] = record[1:, improved]
+        self.records[self.epoch] = record
+        self.epoch += 1
 
     def _drop(self, leaving: set[int]) -> None:
         untouched, staying = [], []
@@ -125,14 +173,19 @@ class Run:
         self.blocks = untouched + regrouped
 
     def history(self) -> History:
-        training, validation = (
-            torch.cat([earlier, *(pair[side][None] for pair in self.losses.values())])
-            for side, earlier in enumerate((self.past.loss, self.past.validation_loss))
+        past = self.past
+        training, validation, metric = (
+            torch.cat([earlier, *(record[side, None] for record in self.records.values())])
+            for side, earlier in enumerate(
+                (past.loss, past.validation_loss, past.validation_metric)
+            )
         )
         # The last step of all can be the one that ruins the weights.
         diverged = self.diverged | set(_not_finite(self.state[WEIGHTS]).tolist())
         return dataclasses.replace(
-            History(training, validation, self.best_epoch, self.best_loss),
+            History(training, validation, self.best_epoch, self.at_best[0].clone()),
+            validation_metric=metric,
+            best_metric=self.at_best[1].clone(),
             stopped=tuple(sorted(self.stopped - diverged)),
             diverged=tuple(sorted(diverged)),
             engine=self.engine.name,

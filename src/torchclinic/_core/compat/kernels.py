@@ -1,7 +1,7 @@
 """The kernels that torch's own optimizers and autograd use, which have only private names."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -22,39 +22,40 @@ def fused_adam(
     squares: list[Tensor],
     steps: list[Tensor],
     *,
-    lr: float,
     betas: Sequence[float],
-    weight_decay: float,
     eps: float,
     decoupled: bool,
-) -> None:
-    """One step of Adam, or of AdamW if `decoupled`, on contiguous real tensors of one dtype.
+) -> Callable[..., None]:
+    """A step of Adam, or of AdamW if `decoupled`, to be called with `lr` and `weight_decay`.
 
-    Each of `steps` holds equal float32 counts, which all go up by one.
+    The tensors are contiguous, real and of one dtype. Each of `steps` holds equal float32 counts,
+    which all go up by one.
     """
-    torch._foreach_add_(steps, 1)
-    (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
-        parameters,
-        gradients,
-        means,
-        squares,
-        [],
-        [step[0] for step in steps],
-        lr=lr,
-        beta1=betas[0],
-        beta2=betas[1],
-        weight_decay=weight_decay,
-        eps=eps,
-        amsgrad=False,
-        maximize=False,
+    kernel = functools.partial(
+        torch._fused_adamw_ if decoupled else torch._fused_adam_,
+        *(parameters, gradients, means, squares, [], [step[0] for step in steps]),
+        **{"beta1": betas[0], "beta2": betas[1], "eps": eps, "amsgrad": False, "maximize": False},
     )
+    count: Callable[[], object] = functools.partial(torch._foreach_add_, steps, 1)
+    if len(steps) == 1:  # a third of the time, which shows in a small model's step
+        count = functools.partial(steps[0].add_, steps[0].new_ones(()))
+
+    def step(lr: float, weight_decay: float) -> None:
+        count()
+        kernel(lr=lr, weight_decay=weight_decay)
+
+    return step
 
 
-def softmax_backward(gradient: Tensor, output: Tensor) -> Tensor:
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def softmax_backward(gradient: Tensor, output: Tensor, out: Tensor) -> None:
     """Of a softmax over dimension 1."""
-    return torch.ops.aten._softmax_backward_data(gradient, output, 1, output.dtype)
+    torch._softmax_backward_data(gradient, output, 1, output.dtype, grad_input=out)
 
 
-def log_softmax_backward(gradient: Tensor, output: Tensor) -> Tensor:
+def log_softmax_backward(gradient: Tensor, output: Tensor, out: Tensor) -> None:
     """Of a log-softmax over dimension 1."""
-    return torch.ops.aten._log_softmax_backward_data(gradient, output, 1, output.dtype)
+    torch._log_softmax_backward_data(gradient, output, 1, output.dtype, out=out)

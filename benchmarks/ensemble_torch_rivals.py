@@ -1,4 +1,4 @@
-"""The other ways to train chapter 06's ensemble. All shuffle, and use every row."""
+"""torch's other ways to train chapter 06's ensemble. All shuffle, and use every row."""
 
 import copy
 from collections.abc import Callable
@@ -70,37 +70,5 @@ def compiled(members: list[nn.Module], x: Tensor, y: Tensor) -> Trainer:
         for _ in range(epochs):
             for rows in torch.randperm(len(x), device=x.device).split(BATCH):
                 step(parameters, x[rows], y[rows])
-
-    return run
-
-
-def with_jax(members: list[nn.Module], x: Tensor, y: Tensor) -> Trainer:
-    import jax
-    import jax.numpy as jnp
-
-    device = jax.devices("gpu" if x.is_cuda else "cpu")[0]
-    tensors = [x, y, *stack_module_state(members)[0].values()]
-    inputs, targets, *weights = (jax.device_put(t.detach().cpu().numpy(), device) for t in tensors)
-    whole = len(x) // BATCH * BATCH
-
-    def loss_of(own: list, rows: jax.Array) -> jax.Array:
-        logits = jax.nn.relu(inputs[rows] @ own[0].T + own[1]) @ own[2].T + own[3]
-        return jnp.mean(jax.nn.softplus(logits) - logits * targets[rows])
-
-    def step(stacked: list, rows: jax.Array) -> tuple[list, jax.Array]:
-        losses, gradients = jax.vmap(jax.value_and_grad(loss_of), (0, None))(stacked, rows)
-        return [w - LR * g for w, g in zip(stacked, gradients, strict=True)], losses
-
-    @jax.jit
-    def epoch(stacked: list, number: int) -> tuple[list, jax.Array]:
-        order = jax.random.permutation(jax.random.key(number), len(x))
-        stacked, losses = jax.lax.scan(step, stacked, order[:whole].reshape(-1, BATCH))
-        return step(stacked, order[whole:])[0], losses
-
-    def run(epochs: int) -> None:
-        stacked = weights
-        for number in range(epochs):
-            stacked, _ = epoch(stacked, number)
-        jax.block_until_ready(stacked)
 
     return run

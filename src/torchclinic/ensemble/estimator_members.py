@@ -1,0 +1,56 @@
+"""The members of a scikit-learn estimator: its own network, or the reader's."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchclinic._core.calling import accepts, evaluating
+from torchclinic._core.copying import copy_module
+from torchclinic._text import listed
+from torchclinic.report import ClinicError
+
+
+def default_network(widths: Sequence[int], dropout: float) -> nn.Module:
+    layers: list[nn.Module] = []
+    for sizes in pairwise(widths[:-1]):
+        layers += [nn.Linear(*sizes), nn.SiLU(), *[nn.Dropout(dropout)] * bool(dropout)]
+    return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1])).to("cpu", torch.float32)
+
+
+def fresh_member(module: Any, inputs: int, outputs: int) -> nn.Module:
+    """From a module, whose layers start anew, or from a class or a function that builds one."""
+    if isinstance(module, nn.Module):
+        member = copy_module(module)
+        # Children first, so that a module's own way to start its layers has the last word.
+        for layer in reversed(list(member.modules())):
+            if hasattr(layer, "reset_parameters") and callable(layer.reset_parameters):
+                layer.reset_parameters()
+    elif accepts(module, 0):
+        member = module()
+    else:
+        member = module(inputs, outputs) if accepts(module, 2) else module
+    if not isinstance(member, nn.Module) or not list(member.parameters()):
+        raise ClinicError(
+            "`module` must be an nn.Module with parameters, or a class or a function that builds "
+            "one, from no arguments or from (number of features, number of outputs)."
+        )
+    return member.cpu().train()
+
+
+def trial_output(member: nn.Module, x: Tensor) -> Tensor:
+    """It also gives lazy layers their weights."""
+    try:
+        with evaluating(member), torch.enable_grad():
+            output = member(x.clone())
+    except Exception as error:
+        raise ClinicError(
+            f"The module cannot run on {x.shape[1]:,} features: {type(error).__name__}: "
+            f"{listed([error])}. To follow the data, give a function of (number of features, "
+            "number of outputs) that builds it."
+        ) from error
+    if not isinstance(output, Tensor) or output.shape[:1] != x.shape[:1] or output.ndim > 2:
+        raise ClinicError("The module must return one tensor, of [samples, outputs].")
+    return output
