@@ -31,6 +31,10 @@ from torchclinic.report import ClinicError
 Array = np.ndarray
 
 
+class EstimatorError(ClinicError, ValueError):
+    """scikit-learn, and programs that use it, expect bad input to raise a ValueError."""
+
+
 @dataclass(repr=False, eq=False)
 class _EnsembleEstimator(BaseEstimator):  # type: ignore[misc]
     module: nn.Module | Callable[..., nn.Module] | None = None
@@ -55,14 +59,16 @@ class _EnsembleEstimator(BaseEstimator):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """After an error or an interrupt, the estimator is as it was."""
-        self._check_settings()
         before = dict(vars(self))
         try:
+            self._check_settings()
             seed = int(check_random_state(self.random_state).randint(2**31 - 1))
             with torch.inference_mode(False), preserved_random_state(seed):
                 self._fit(X, y, sample_weight)
-        except BaseException:
+        except BaseException as error:
             self.__dict__ = before
+            if type(error) is ClinicError:
+                raise EstimatorError(*error.args) from error.__cause__
             raise
         return self
 
