@@ -117,6 +117,11 @@ tool-benchmarks: setup
 ensemble-benchmark: setup
 	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable ".[benchmark]"
 	$(BIN)/python benchmarks/ensemble.py --device $(DEVICE)
+	$(BIN)/python benchmarks/ensemble_engines.py --device $(DEVICE)
+	$(BIN)/python benchmarks/ensemble_against_jax.py --device $(DEVICE)
+
+estimator-benchmark: setup
+	$(BIN)/python benchmarks/estimators.py
 
 capstone-benchmark: setup
 	$(BIN)/python benchmarks/capstone.py
@@ -154,7 +159,7 @@ breakdown-benchmark: setup
 rules-page: setup
 	$(BIN)/python scripts/write_rules_page.py
 
-.PHONY: transformers-benchmark
+.PHONY: transformers-benchmark estimator-benchmark
 .PHONY: real-models corpus-score watch-benchmark breakdown-benchmark rules-page chapter-exists
 chapter-exists:
 	$(if $(NOTEBOOKS),,$(error No notebook starts with "$(CHAPTER)". Give two digits, as in CHAPTER=03))

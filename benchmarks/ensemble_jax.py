@@ -67,6 +67,21 @@ class Layers:
     def layer_norm(self, w: Weights, name: str, x: jax.Array) -> jax.Array:
         return self._norm(w, name, x, self.axis)
 
+    def batch_norm(self, w: Weights, name: str, x: jax.Array) -> jax.Array:
+        return self._norm(w, name, x, 1 - self.axis)
+
+    def embedding(self, w: Weights, name: str, codes: jax.Array) -> jax.Array:
+        """As a product with one-hot columns, whose gradient needs no scatter."""
+        table = w[f"{name}.weight"]
+        one_hot = jax.nn.one_hot(codes.astype(jnp.int32), len(table), axis=self.axis)
+        return one_hot @ table if self.axis else table.T @ one_hot
+
+    def take(self, x: jax.Array, features: int | slice) -> jax.Array:
+        return x[:, features] if self.axis else x[features]
+
+    def cat(self, parts: list[jax.Array]) -> jax.Array:
+        return jnp.concatenate(parts, self.axis)
+
 
 def trainer(
     task: Task, members: list[nn.Module], x: Tensor, y: Tensor, form: Form, orders: np.ndarray

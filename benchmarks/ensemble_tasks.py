@@ -78,6 +78,60 @@ def jax_residual(layers: Any, w: dict[str, Any], x: Any) -> Any:
     return layers.linear(w, "last", h + layers.linear(w, "down", inner))
 
 
+class Embeddings(nn.Module):
+    """Twelve numbers and four categories, with BatchNorm, as is usual for tables."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tables = nn.ModuleList(nn.Embedding(20, 6) for _ in range(4))
+        self.first, self.second, self.last = nn.Linear(36, 64), nn.Linear(64, 32), nn.Linear(32, 5)
+        self.first_norm, self.second_norm = nn.BatchNorm1d(64), nn.BatchNorm1d(32)
+
+    def forward(self, x: Tensor) -> Tensor:
+        codes = [table(x[:, 12 + i].long()) for i, table in enumerate(self.tables)]
+        h = self.first_norm(self.first(torch.cat([x[:, :12], *codes], 1)).relu())
+        return self.last(self.second_norm(self.second(h).relu()))
+
+
+def jax_embeddings(layers: Any, w: dict[str, Any], x: Any) -> Any:
+    """It keeps no running statistics, which is a little less work than torch's."""
+    codes = [layers.embedding(w, f"tables.{i}", layers.take(x, 12 + i)) for i in range(4)]
+    h = layers.cat([layers.take(x, slice(12)), *codes])
+    for name in ("first", "second"):
+        h = layers.batch_norm(w, f"{name}_norm", layers.relu(layers.linear(w, name, h)))
+    return layers.linear(w, "last", h)
+
+
+def numbers_and_categories() -> tuple[Tensor, Tensor]:
+    x, y = five_classes(16)
+    return torch.cat([x[:, :12], (3 * x[:, 12:] + 10).clamp(0, 19).floor()], 1), y
+
+
+class Highway(nn.Module):
+    """Two layers whose gates choose between their input and a new value."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.last = nn.Linear(48, 32), nn.Linear(32, 5)
+        self.values = nn.ModuleList(nn.Linear(32, 32) for _ in range(2))
+        self.gates = nn.ModuleList(nn.Linear(32, 32) for _ in range(2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.first(x)
+        for value, gate in zip(self.values, self.gates, strict=True):
+            share = gate(h).sigmoid()
+            h = share * value(h).tanh() + (1 - share) * h
+        return self.last(h)
+
+
+def jax_highway(layers: Any, w: dict[str, Any], x: Any) -> Any:
+    h = layers.linear(w, "first", x)
+    for i in range(2):
+        share = layers.sigmoid(layers.linear(w, f"gates.{i}", h))
+        h = share * layers.tanh(layers.linear(w, f"values.{i}", h)) + (1 - share) * h
+    return layers.linear(w, "last", h)
+
+
 _TITANIC = {"loss": binary_cross_entropy_with_logits, "optimizer": "sgd", "lr": 0.2}
 
 TASKS = {
@@ -87,4 +141,6 @@ TASKS = {
         lambda: perceptron(96, 40, 5), jax_perceptron, five_classes, optimizer="sgd", lr=0.05
     ),
     "residual": Task(Residual, jax_residual, five_classes),
+    "embeddings": Task(Embeddings, jax_embeddings, numbers_and_categories),
+    "highway": Task(Highway, jax_highway, lambda: five_classes(48), optimizer="sgd", lr=0.05),
 }

@@ -92,7 +92,7 @@ def reference() -> str:
     parts = [title("API reference", "=")]
     for module in (tc, *(getattr(tc, topic) for topic in TOPICS), tc.course):
         parts.append(title(module.__name__, "-"))
-        for name in module.__all__:
+        for name in (*module.__all__, *getattr(module, "ON_FIRST_USE", ())):
             if inspect.isclass(value := getattr(module, name)):
                 parts.append(f".. autoclass:: {module.__name__}.{name}\n   :members:\n")
             elif callable(value):

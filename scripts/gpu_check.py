@@ -27,6 +27,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS_IN_ALL, SECONDS_FOR_FIGURES, SECONDS_FOR_BREAKDOWN = 450, 120, 60
+SECONDS_FOR_ENSEMBLES = 60
 # 08 uses no device, and 12 uses none unless there are two.
 CHAPTERS = ("04", "09", "11", "06", "03", "10", "01", "02", "05", "07", "00")
 
@@ -128,6 +129,9 @@ def main() -> int:
         cost += ["--memory-steps", 2000]
         cost += ["Tiny MLP"] if options.standin else ["ResNet-18", "--device", str(device)]
         parts["breakdown"] = runner.script("breakdown", *cost, limit=SECONDS_FOR_BREAKDOWN)
+        engines = ["benchmarks/ensemble_engines.py"]
+        engines += ["--members", 4] if options.standin else ["--device", str(device)]
+        parts["ensembles"] = runner.script("ensembles", *engines, limit=SECONDS_FOR_ENSEMBLES)
         jobs = {
             "conformance": pool.submit(runner.tests, "conformance", *suite),
             "GPU tests": pool.submit(runner.tests, "GPU tests", "tests/gpu"),

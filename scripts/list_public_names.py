@@ -41,12 +41,13 @@ def members(path: str, value: Any) -> Iterator[tuple[str, list[str]]]:
 
 
 BUILT_BY_READERS = {"Ensemble", "Finding", "History", "Images", "Plan", "Report", "Split"}
+BUILT_BY_READERS |= {"EnsembleClassifier", "EnsembleRegressor"}
 
 
 def names() -> Iterator[tuple[str, list[str]]]:
     topics = [value for name in tc.__all__ if inspect.ismodule(value := getattr(tc, name))]
     for module in (tc, *topics, figures):
-        for name in module.__all__:
+        for name in (*module.__all__, *getattr(module, "ON_FIRST_USE", ())):
             yield from members(f"{module.__name__}.{name}", getattr(module, name))
     chapters = [m.name for m in pkgutil.iter_modules(figures.__path__) if m.name[2:].isdigit()]
     for module in (

@@ -41,6 +41,11 @@ class Animal:
     needs: str = ""  # a package
     cpu_only: bool = False
 
+    @property
+    def is_tabular(self):
+        plain = ("inputs", "targets", "pack", "call", "loss")
+        return all(getattr(self, name) is getattr(Animal, name) for name in plain)
+
 
 class Case:
     """An animal on a device, in the middle of its training."""

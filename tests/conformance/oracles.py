@@ -198,6 +198,27 @@ def ensemble(case, trained):
     assert len(trained.history.loss) == 2
 
 
+def outputs_of(case):
+    return case.twin().model(case.x).shape[1]
+
+
+def estimator(case, fitted):
+    x = case.inputs.cpu()
+    scaled = (x - x.mean(0)) / x.std(0, correction=0)
+    with torch.no_grad():
+        first, second = (fitted.ensemble_.member(i)(scaled.clone()) for i in range(2))
+    assert not torch.allclose(first, second) and fitted.n_iter_ == 2
+    if hasattr(fitted, "classes_"):
+        found, wanted = fitted.predict_proba(x.numpy()), (first.softmax(1) + second.softmax(1)) / 2
+    else:
+        found, wanted = (
+            fitted.target_scaler_.transform(fitted.predict(x.numpy())),
+            (first + second) / 2,
+        )
+    close = {"rtol": 0, "atol": 1e-2} if case.animal.in_bfloat16 else CLOSE
+    torch.testing.assert_close(torch.tensor(found).float(), wanted.float(), **close)
+
+
 def compare(case, comparison):
     assert list(comparison) == ["first", "second"] and comparison["second"].seconds > 0
 

@@ -7,7 +7,7 @@ import torch
 from case import CLASSES, FEATURES, SAMPLES, Animal
 from torch import nn
 from torch.nn.functional import cross_entropy, ctc_loss, mse_loss
-from zoo import SHRINK, WIDTH, mlp, sequences, tokens
+from zoo import ESTIMATORS, SHRINK, WIDTH, mlp, sequences, tokens
 
 # Chunks need an output with one row for each sample.
 CHUNKS = ("memory.backward_in_chunks",)
@@ -208,7 +208,7 @@ SECOND_ZOO = {
         loss=lambda out, y: cross_entropy(out[0], y) + 0.1 * out[1],
         refused_by=(*CHUNKS, *READS_VALUES),
     ),
-    "merging LoRA": Animal(lambda: mlp(first=MergingLoRA(FEATURES, WIDTH))),
+    "merging LoRA": Animal(lambda: mlp(first=MergingLoRA(FEATURES, WIDTH)), warned_by=ESTIMATORS),
     "time-major CTC": Animal(
         TimeMajor,
         lambda n: torch.randn(n, SAMPLES, FEATURES),  # as many frames as samples, to hide the axis
@@ -226,7 +226,9 @@ SECOND_ZOO = {
         ForceField, targets=lambda n: torch.randn(n, 1 + FEATURES), loss=mse_loss
     ),
     "accelerate bf16": Animal(mlp, wrap=mixed_precision, in_bfloat16=True, needs="accelerate"),
-    "TorchScript": Animal(mlp, wrap=torch.jit.script, refused_by=("ensemble.Ensemble", *SHRINK)),
+    "TorchScript": Animal(
+        mlp, wrap=torch.jit.script, refused_by=("ensemble.Ensemble", *ESTIMATORS, *SHRINK)
+    ),
     "max norm": Animal(renormed, tokens),
     "Gaussian policy": Animal(
         Policy,

@@ -20,6 +20,7 @@ PAIRS = [
     for animal in ANIMALS
     for tool in TOOLS
     if TOOLS[tool].takes_a_model or animal == "plain"
+    if ANIMALS[animal].is_tabular or not TOOLS[tool].takes_a_table
 ]
 
 
@@ -48,6 +49,7 @@ def test_a_tool_is_right_or_says_so(tool_name, animal_name, device):
         assert not traces.differences(before, traces.of_case(case, generators=not tool.draws))
     if type(result).__module__.startswith("torchclinic"):
         data = result.history if isinstance(result, tc.ensemble.Ensemble) else result
+        data = getattr(data, "history_", data)
         json.dumps(data.to_dict(), allow_nan=False)
     ours = [
         str(w.message) for w in caught if "conformance" in w.filename and w.category is UserWarning
@@ -63,7 +65,7 @@ def test_a_tool_is_right_or_says_so(tool_name, animal_name, device):
 
 
 def test_every_public_tool_takes_part():
-    public = {"checkup", "ensemble.Ensemble"}
+    public = {"checkup", "ensemble.Ensemble", *(f"ensemble.{n}" for n in tc.ensemble.ON_FIRST_USE)}
     for topic in (name for name in tc.__all__ if inspect.ismodule(getattr(tc, name))):
         names = [] if topic == "course" else getattr(tc, topic).__all__
         public |= {f"{topic}.{name}" for name in names if name.islower()}

@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import oracles
 import torch
+from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import torchclinic as tc
@@ -25,6 +27,7 @@ class Tool:
     takes_a_model: bool = True  # or it meets only the plain animal
     runs_your_code: bool = False  # it wraps a block, which is not undone when it is interrupted
     meets_a_fault: bool = False  # so its findings are no false alarm
+    takes_a_table: bool = False  # so it meets only the animals from one table to logits
     needs: str = ""
 
 
@@ -67,6 +70,21 @@ def fitting(case):
         return ensemble
 
     return run
+
+
+def estimating(name):
+    def prepare(case):
+        settings = {"n_members": 2, "max_epochs": 2, "patience": None, "random_state": 0}
+        shape = case.inputs.shape[1:]
+        module = (
+            case.model if len(shape) == 1 else nn.Sequential(nn.Unflatten(1, shape), case.model)
+        )
+        estimator = getattr(tc.ensemble, name)(module, device=case.device, **settings)
+        labels = np.arange(len(case.y)) % (count := oracles.outputs_of(case))
+        y = labels if name == "EnsembleClassifier" else np.eye(count)[labels]
+        return partial(estimator.fit, case.inputs.flatten(1).cpu().numpy(), y)
+
+    return Tool(prepare, oracles.estimator, takes_a_table=True, needs="sklearn")
 
 
 def timing(case):
@@ -115,6 +133,8 @@ TOOLS = {
     "memory.release": other(lambda c: tc.memory.release, oracles.release),
     "memory.gpus": other(lambda c: tc.memory.gpus, oracles.gpus),
     "ensemble.Ensemble": Tool(fitting, oracles.ensemble, draws=True),
+    "ensemble.EnsembleClassifier": estimating("EnsembleClassifier"),
+    "ensemble.EnsembleRegressor": estimating("EnsembleRegressor"),
     "profiling.breakdown": block(stepping_in(lambda c: tc.profiling.breakdown()), oracles.breakdown),
     "profiling.compare": Tool(timing, oracles.compare),
     "profiling.difference": other(lambda c: partial(tc.profiling.difference, trace(c, 1), trace(c, 2)), oracles.difference),

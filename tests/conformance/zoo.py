@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 WIDTH = 32
 INSPECT = ("checkpoints.inspect",)
+ESTIMATORS = ("ensemble.EnsembleClassifier", "ensemble.EnsembleRegressor")
 SHRINK = ("pruning.shrink",)
 
 
@@ -178,14 +179,18 @@ ZOO = {
         warned_by=("memory.backward_in_chunks",),
         refused_by=(
             *("checkpoints.save", "pruning.shrink", "pruning.report"),
-            *("memory.predict_peak", "ensemble.Ensemble"),
+            *("memory.predict_peak", "ensemble.Ensemble", *ESTIMATORS),
         ),
     ),
-    "weight norm": Animal(edited(lambda model: parametrizations.weight_norm(model[0]))),
-    "spectral norm": Animal(edited(lambda model: parametrizations.spectral_norm(model[0]))),
+    "weight norm": Animal(
+        edited(lambda model: parametrizations.weight_norm(model[0])), warned_by=ESTIMATORS
+    ),
+    "spectral norm": Animal(
+        edited(lambda model: parametrizations.spectral_norm(model[0])), warned_by=ESTIMATORS
+    ),
     "masked": Animal(
         edited(lambda model: prune.l1_unstructured(model[2], "weight", 0.3)),
-        warned_by=("checkup", "pruning.report", *INSPECT),
+        warned_by=("checkup", "pruning.report", *INSPECT, *ESTIMATORS),
     ),
     "hooked": Animal(mlp, wrap=lambda model: add_hooks(model) or model, warned_by=SHRINK),
     "frozen": Animal(edited(lambda model: model[0].requires_grad_(False))),

@@ -77,6 +77,21 @@ def test_a_file_of_format_1_opens():
     assert score.item() == pytest.approx(loaded.history.best_loss[1].item(), rel=1e-5)
 
 
+@each_engine
+def test_a_file_of_format_1_goes_on_training_with_its_moments(engine):
+    path, x = Path(__file__).with_name("format1.pt"), torch.eye(3)
+    loaded, saved = Ensemble.load(path, make()), torch.load(path)["moments"]
+    optimizer = torch.optim.Adam((alone := loaded.member(1)).parameters(), lr=0.01)
+    for name, parameter in alone.named_parameters():
+        optimizer.state[parameter] = {kind: saved[kind][name][1].double() for kind in saved}
+    assert saved["step"]["0.weight"].all()
+    mse_loss(alone(x), x[:, :2]).backward()
+    optimizer.step()
+    options = {"loss": mse_loss, "lr": 0.01, "optimizer": "adam", "engine": engine}
+    assert loaded.fit(x, x[:, :2], epochs=1, **options).epochs == 4
+    same(loaded.member(1), alone)
+
+
 def test_files_that_cannot_be_loaded(ensemble):
     ensemble.save("good.pt")
     Path("cut.pt").write_bytes(Path("good.pt").read_bytes()[:500])

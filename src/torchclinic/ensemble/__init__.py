@@ -12,14 +12,14 @@ if TYPE_CHECKING:
 
 # The estimators are left out, so that `import *` does not need scikit-learn.
 __all__ = ["Consensus", "Ensemble", "History"]
-_ESTIMATORS = ("EnsembleClassifier", "EnsembleRegressor")
+ON_FIRST_USE = ("EnsembleClassifier", "EnsembleRegressor")
 
 
 def __getattr__(name: str) -> Any:
-    if name in _ESTIMATORS:
+    if name in ON_FIRST_USE:
         return getattr(_require(f"{__name__}.estimators", f"tc.ensemble.{name}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_ESTIMATORS})
+    return sorted({*globals(), *ON_FIRST_USE})

@@ -172,4 +172,5 @@ def refusing_slow_vmap() -> Iterator[None]:
     """Where vmap has no rule for an operator it warns, and runs a slow loop of its own."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message="There is a performance drop")
+        warnings.filterwarnings("error", message="An output with one or more")  # as from PReLU
         yield

@@ -1,5 +1,6 @@
 """The members of a scikit-learn estimator: its own network, or the reader's."""
 
+import warnings
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -23,11 +24,7 @@ def default_network(widths: Sequence[int], dropout: float) -> nn.Module:
 def fresh_member(module: Any, inputs: int, outputs: int) -> nn.Module:
     """From a module, whose layers start anew, or from a class or a function that builds one."""
     if isinstance(module, nn.Module):
-        member = copy_module(module)
-        # Children first, so that a module's own way to start its layers has the last word.
-        for layer in reversed(list(member.modules())):
-            if hasattr(layer, "reset_parameters") and callable(layer.reset_parameters):
-                layer.reset_parameters()
+        member = _restarted(module)
     elif accepts(module, 0):
         member = module()
     else:
@@ -38,6 +35,39 @@ def fresh_member(module: Any, inputs: int, outputs: int) -> nn.Module:
             "one, from no arguments or from (number of features, number of outputs)."
         )
     return member.cpu().train()
+
+
+def _restarted(module: nn.Module) -> nn.Module:
+    if any(map(nn.parameter.is_lazy, module.buffers())):
+        raise ClinicError(
+            "The module has lazy buffers, which torch cannot copy. Give the class or a function "
+            "that builds it."
+        )
+    member = copy_module(module)
+    # Children first, so that a module's own way to start its layers has the last word.
+    for layer in reversed(list(member.modules())):
+        learns = [parameter.requires_grad for parameter in layer.parameters()]
+        if all(learns) and hasattr(layer, "reset_parameters") and callable(layer.reset_parameters):
+            layer.reset_parameters()
+    return member
+
+
+def warn_if_not_restarted(module: Any, member: nn.Module) -> None:
+    if not isinstance(module, nn.Module):
+        return
+    pairs = zip(module.named_parameters(), member.parameters(), strict=False)
+    kept = [
+        name
+        for (name, old), new in pairs
+        if old.requires_grad and not nn.parameter.is_lazy(old) and old.ndim > 1
+        if torch.equal(old.cpu(), new) and (new != new.flatten()[0]).any()
+    ]
+    if kept:
+        warnings.warn(
+            f"No `reset_parameters` starts {listed(kept)} anew, so all members begin with its "
+            "present values. Give the class or a function that builds the module.",
+            stacklevel=5,
+        )
 
 
 def trial_output(member: nn.Module, x: Tensor) -> Tensor:

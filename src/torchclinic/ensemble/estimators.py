@@ -22,10 +22,16 @@ from torch.nn import functional
 from torchclinic._core.arguments import as_list, check_count
 from torchclinic._core.devices import as_device
 from torchclinic._core.random_state import preserved_random_state
-from torchclinic.ensemble.estimator_members import default_network, fresh_member, trial_output
+from torchclinic.ensemble.estimator_members import (
+    default_network,
+    fresh_member,
+    trial_output,
+    warn_if_not_restarted,
+)
 from torchclinic.ensemble.model import Consensus, Ensemble
 from torchclinic.ensemble.objective import Loss
 from torchclinic.ensemble.sampling import Holdouts
+from torchclinic.ensemble.tables import input_dtype
 from torchclinic.report import ClinicError
 
 Array = np.ndarray
@@ -115,11 +121,11 @@ class _EnsembleEstimator(BaseEstimator):  # type: ignore[misc]
                 "The module has an embedding, and scaling would spoil its categories. Pass "
                 "`scale_inputs=False`, and scale the other columns in a ColumnTransformer."
             )
+        warn_if_not_restarted(self.module, members[0])
         return members, self._inputs(X, members[0])
 
     def _inputs(self, X: Array, module: nn.Module) -> Tensor:
-        dtype = next(module.parameters()).dtype
-        return torch.tensor(self.scaler_.transform(X), dtype=dtype, device="cpu")
+        return torch.tensor(self.scaler_.transform(X), dtype=input_dtype(module), device="cpu")
 
     def _train(
         self, members: list[nn.Module], x: Tensor, y: Tensor, loss: Loss, weights: Any

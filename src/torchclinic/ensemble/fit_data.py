@@ -18,7 +18,7 @@ from torchclinic.ensemble.fit_arguments import numbers
 from torchclinic.ensemble.job import Data
 from torchclinic.ensemble.objective import Loss
 from torchclinic.ensemble.rows import count_rows, take
-from torchclinic.ensemble.tables import as_tensor, as_tensors, in_order, is_array
+from torchclinic.ensemble.tables import as_tensor, as_tensors, in_order, input_dtype, is_array
 from torchclinic.report import ClinicError
 
 _TRIAL_ROWS = 2
@@ -27,14 +27,14 @@ _TRIAL_ROWS = 2
 class Reader:
     """Whole numbers in an array may be categories or quantities, so a `member` is tried on them.
 
-    `like` is one of the members' parameters, and `columns` are those of the table that they know.
+    `stacked` has the members' parameters, and `columns` are those of the table that they know.
     """
 
     def __init__(
-        self, member: Callable[[], nn.Module], like: Tensor, columns: list[str] | None
+        self, member: Callable[[], nn.Module], stacked: nn.Module, columns: list[str] | None
     ) -> None:
         self.member, self.columns = member, columns
-        self.dtype, self.device = like.dtype, like.device
+        self.dtype, self.device = input_dtype(stacked), next(stacked.parameters()).device
 
     def inputs(self, name: str, given: Any) -> Any:
         x = as_tensors(name, in_order(name, given, self.columns), self.dtype)

@@ -114,7 +114,7 @@ class Ensemble(nn.Module):
         return self._outputs(tensors_of(self.stacked), x, self.training)
 
     def _reader(self, columns: list[str] | None) -> Reader:
-        return Reader(lambda: self.member(0), next(self.parameters()), columns)
+        return Reader(lambda: self.member(0), self.stacked, columns)
 
     def _outputs(self, weights: Stack, x: Any, training: bool, some: slice = slice(None)) -> Any:
         buffers = [name for name, _ in self.stacked.named_buffers()]

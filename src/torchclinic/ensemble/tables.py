@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchclinic._core.containers import tensors_in
 from torchclinic._text import listed
@@ -30,6 +30,12 @@ def in_order(name: str, x: Any, columns: list[str] | None) -> Any:
         f"{listed(sorted({*found} ^ {*columns}) or found)}. Give the same columns, or "
         "`.to_numpy()` to match them by place."
     )
+
+
+def input_dtype(module: nn.Module) -> torch.dtype:
+    """That of its first real parameter: a complex one is most often deep inside."""
+    dtypes = [parameter.dtype for parameter in module.parameters()]
+    return next((dtype for dtype in dtypes if dtype.is_floating_point), dtypes[0])
 
 
 def as_tensor(name: str, array: Any, dtype: torch.dtype) -> Tensor:
