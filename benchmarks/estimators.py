@@ -2,8 +2,8 @@
 
     python benchmarks/estimators.py [NAME ...]
 
-Every model has its defaults, and sees the same five folds, one fold after another. The rival networks
-are helped: their inputs and targets are scaled, they may run for 1,000 epochs, and each is shown
+Every model has its defaults, and sees the same five folds, taking turns. The rival networks are
+helped: their inputs and targets are scaled, they may run for 1,000 epochs, and each is shown
 with or without early stopping, whichever scores better. The bag of ten uses every core. None of
 these data sets played a part in choosing the estimators' defaults.
 """
@@ -95,9 +95,8 @@ def compare(name: str) -> None:
             if key[0] == "EnsembleRegressor":
                 mean, deviation = model.predict(x[test], return_std=True)
                 covered += list(abs(y[test] - mean) <= 1.96 * deviation)
-    print(
-        f"{name}, {x.shape[0]:,} x {x.shape[1]}: {'accuracy, log loss' if is_classes else 'R2, RMSE'}"
-    )
+    measures = "accuracy, log loss" if is_classes else "R2, RMSE"
+    print(f"{name}, {x.shape[0]:,} x {x.shape[1]}: {measures}")
     for label in dict.fromkeys(label for label, _ in results):
         key = max((k for k in results if k[0] == label), key=lambda k: np.mean(results[k], 0)[0])
         scores, losses, seconds = np.transpose(results[key])

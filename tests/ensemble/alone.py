@@ -78,7 +78,8 @@ def train(member, x, y, *, loss, lr=0.1, epochs=3, batch_size=5, held=None, samp
             optimizer.step()
             total += value.item() * len(rows) / len(order)
         if held is not None:
-            score = weighted(loss, member.eval()(x[held]), y[held], weights[held]).item()
+            own = weights[held] / weights[held].mean()
+            score = weighted(loss, member.eval()(x[held]), y[held], own).item()
         elif check := get("validation"):
             own = row_weights(check[1], (*check, None)[2], get("class_weight"), y)
             score = weighted(loss, member.eval()(check[0]), check[1], own).item()

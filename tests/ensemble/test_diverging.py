@@ -97,3 +97,10 @@ def test_an_error_that_is_not_about_nan_is_raised():
     with pytest.raises(ZeroDivisionError):
         fit(ensemble, torch.randn(16, 3), torch.randn(16, 1), loss=broken, engine="loop")
     assert not ensemble.history.diverged
+
+
+def test_a_metric_that_is_always_nan_is_reported():
+    ensemble, data = Ensemble([torch.nn.Linear(3, 3)]), torch.randn(2, 8, 3).unbind()
+    options = {"metric": lambda *_: torch.nan, "greater_is_better": True, "validation": data}
+    with pytest.warns(UserWarning, match="NaN for every member"):
+        ensemble.fit(*data, loss=torch.nn.MSELoss(), lr=0.1, epochs=2, **options)

@@ -136,7 +136,7 @@ def test_a_refused_table_is_not_remembered():
         ({"x": TABLE.assign(age=pd.Timedelta(1))}, "age"),
         ({"x": TABLE.assign(age=pd.array([None, 1] * 8, "Int64"))}, "missing"),
         ({"x": TABLE.assign(age=[np.nan, 1] * 8)}, "missing"),
-        ({"x": TABLE.to_numpy()}, "astype"),
+        ({"x": TABLE.astype({"age": str}).to_numpy()}, "astype"),
         ({"x": np.ma.masked_equal(X, 4)}, "missing|mask"),
         ({"y": pd.Series(Y, dtype="category")}, "categor"),
         ({"y": np.array(["no", "yes"])[Y]}, "encode"),
@@ -151,3 +151,28 @@ def test_what_is_not_numbers_is_refused(change, words):
 
 def test_a_series_is_not_broadcast_against_a_column():
     refused(Ensemble(members(4, 1)), "broadcast|pair", TABLE, pd.Series(Y), loss=mse_loss)
+
+
+class Pair(nn.Linear):
+    def forward(self, first, second):
+        return super().forward(first + 2 * second)
+
+
+def test_columns_are_matched_by_name_in_a_tuple_a_row_and_the_targets():
+    table = pd.DataFrame(torch.randn(9, 3).numpy(), columns=list("abc"))
+    turned, options = table[list("cab")], {"loss": nn.MSELoss(), "lr": 0.1, "epochs": 1}
+    ensemble = tc.ensemble.Ensemble([Pair(3, 3)])
+    history = ensemble.fit((table, table), table, validation=((table, turned), turned), **options)
+    wanted = ensemble.member(0)(*[values := torch.tensor(table.to_numpy())] * 2).detach()
+    assert history.best_loss.item() == pytest.approx((wanted - values).square().mean().item())
+    torch.testing.assert_close(ensemble.predict((turned, table)).mean, wanted)
+    torch.testing.assert_close(ensemble((turned.iloc[0], turned.iloc[0]))[0], wanted[0])
+
+
+def test_a_mixed_tables_values_and_a_column_of_labels():
+    table = pd.DataFrame({"age": np.linspace(0, 1, 8), "adult": [True, False] * 4, "y": [0, 1] * 4})
+    member, options = nn.Linear(2, 2), {"loss": nn.CrossEntropyLoss(), "lr": 0.1, "shuffle": False}
+    x, trained = table[["age", "adult"]], [tc.ensemble.Ensemble([member]) for _ in range(2)]
+    trained[0].fit(x.to_numpy(), table[["y"]], epochs=2, **options)
+    trained[1].fit(x, table["y"], epochs=2, sample_weight=np.full(8, 1e308), **options)
+    torch.testing.assert_close(*(each.state_dict() for each in trained))

@@ -31,10 +31,13 @@ _ENTRIES_FOR_A_LANE = 32_000
 
 @dataclass(frozen=True)
 class Engine:
+    """With `may_raise`, the reader's own code runs on a whole block, and may object to one NaN."""
+
     name: str
     reason: str
     block_size: int
     block: Callable[[Tensor, State], Block]
+    may_raise: bool = False
     mixes_folds: bool = False
     fewest_for_a_lane: float = math.inf
 
@@ -60,13 +63,15 @@ def choose(
         probe = probe_member(module_with(blueprints[healthy], weights), job)
         needs_loop, obstacles = probe.needs_loop, []
         if any(blueprint is not blueprints[0] for blueprint in blueprints):
-            needs_loop = "the members differ in more than their weights"
+            needs_loop = (
+                "the members differ in a setting, or in a tensor that is no parameter or buffer"
+            )
         if not needs_loop and wanted != "loop":
             check_categories(probe, job)
         if wanted in ("auto", "mlp"):
             if not (obstacle := needs_loop or _not_an_mlp(probe, job)):
                 engine = _mlp(probe, job, sum(tensor.nbytes for tensor in weights.values()))
-                if "closed form" in engine.reason or not (obstacle := failure(engine)):
+                if not engine.may_raise or not (obstacle := failure(engine)):
                     return engine
             obstacles.append(obstacle)
         if wanted in ("auto", "vmap"):
@@ -75,7 +80,7 @@ def choose(
                 _block_size(job, n_bytes, _VMAP_BYTES),
                 partial(VmapBlock, blueprints[0], job),
             )
-            engine = Engine("vmap", "".join(obstacles) or _ASKED, size, block)
+            engine = Engine("vmap", "".join(obstacles) or _ASKED, size, block, may_raise=True)
             slower = _slower_under_vmap(probe, job, len(blueprints)) if wanted == "auto" else ""
             obstacle = needs_loop or slower or _missed_by_vmap(probe, job) or failure(engine)
             if not obstacle:
@@ -84,6 +89,10 @@ def choose(
     reason = "; ".join(dict.fromkeys(obstacles)) or _ASKED
     if wanted not in ("auto", "loop"):
         raise ClinicError(f'The engine "{wanted}" cannot be used: {reason}. Use engine="auto".')
+    return loop_engine(blueprints, job, reason)
+
+
+def loop_engine(blueprints: Sequence[nn.Module], job: Job, reason: str = "") -> Engine:
     return Engine("loop", reason, 1, lambda own, s: LoopBlock(blueprints[int(own)], job, own, s))
 
 
@@ -121,10 +130,11 @@ def _mlp(probe: Probe, job: Job, n_bytes: int) -> Engine:
     reason = f"`forward` is {', '.join(graph.layers) or 'arithmetic'}; the loss is differentiated"
     if isinstance(head, AnyLoss):  # the reader's own code, which stays in their thread
         size = _block_size(job, n_bytes, 4 * _CACHE_BYTES)
-        return Engine("mlp", f"{reason} by autograd", size, block, mixes_folds=True)
+        return Engine("mlp", f"{reason} by autograd", size, block, may_raise=True, mixes_folds=True)
     fewest = _ENTRIES_FOR_A_LANE / (graph.mean_width * job.batch_sizes[0]) if y.is_cpu else math.inf
     size = _block_size(job, n_bytes, _CACHE_BYTES)
-    return Engine("mlp", f"{reason} in closed form", size, block, True, max(1, fewest))
+    reason += " in closed form"
+    return Engine("mlp", reason, size, block, mixes_folds=True, fewest_for_a_lane=max(1, fewest))
 
 
 def _block_size(job: Job, n_bytes: int, room: int) -> int:
@@ -163,6 +173,9 @@ def _failure(engine: Engine, job: Job, members: Tensor, state: State) -> str:
         text = str(error).removeprefix("vmap: ")
         if ".item()" in text or "data-dependent" in text:
             return "`forward` or the loss looks at a tensor's value, as `.item()` does"
+        if "performance drop" in text:
+            operator = text.partition("rule for ")[2].partition(". ")[0]
+            return f"vmap has no rule for {listed([operator])}"
         return f"vmap fails ({listed([text.partition('. ')[0]])})"
     return ""
 

@@ -52,10 +52,15 @@ def _restarted(module: nn.Module) -> nn.Module:
     return member
 
 
-def warn_if_not_restarted(module: Any, member: nn.Module) -> None:
+def check_restarted(module: Any, members: Sequence[nn.Module]) -> None:
+    if len(set(map(id, members))) < len(members):
+        raise ClinicError(
+            "`module` returns the same network each time, so the members would all start alike. "
+            "Build a new one in each call, or give the network itself."
+        )
     if not isinstance(module, nn.Module):
         return
-    pairs = zip(module.named_parameters(), member.parameters(), strict=False)
+    pairs = zip(module.named_parameters(), members[0].parameters(), strict=False)
     kept = [
         name
         for (name, old), new in pairs

@@ -13,20 +13,20 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils import check_array, check_random_state
-from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 from torch.nn import functional
 
 from torchclinic._core.arguments import as_list, check_count
-from torchclinic._core.devices import as_device
+from torchclinic._core.devices import as_device, best_device
 from torchclinic._core.random_state import preserved_random_state
+from torchclinic._text import listed
 from torchclinic.ensemble.estimator_members import (
+    check_restarted,
     default_network,
     fresh_member,
     trial_output,
-    warn_if_not_restarted,
 )
 from torchclinic.ensemble.model import Consensus, Ensemble
 from torchclinic.ensemble.objective import Loss
@@ -35,6 +35,14 @@ from torchclinic.ensemble.tables import input_dtype
 from torchclinic.report import ClinicError
 
 Array = np.ndarray
+
+_TABLE: dict[str, Any] = {"accept_sparse": "csr", "dtype": np.float64}
+_RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "lr": (lambda number: 0 < number < math.inf, "above 0"),
+    "weight_decay": (lambda number: 0 <= number < math.inf, "from 0 up"),
+    "dropout": (lambda number: 0 <= number < 1, "from 0 to below 1"),
+    "validation_fraction": (lambda number: 0 < number <= 0.5, "above 0, up to 0.5"),
+}
 
 
 class EstimatorError(ClinicError, ValueError):
@@ -86,12 +94,22 @@ class _EnsembleEstimator(BaseEstimator):  # type: ignore[misc]
         check_count("max_epochs", self.max_epochs)
         for width in as_list(self.hidden_layer_sizes):
             check_count("An entry of hidden_layer_sizes", width)
-        if self.batch_size != "auto":
-            check_count("batch_size", self.batch_size)
-        if not isinstance(self.dropout, Real) or not 0 <= self.dropout < 1:
-            raise ClinicError(f"dropout is {self.dropout!r}. Give a share from 0 to below 1.")
-        if not isinstance(share := self.validation_fraction, Real) or not 0 < share <= 0.5:
-            raise ClinicError(f"validation_fraction is {share!r}. Give a share above 0, up to 0.5.")
+        for name, other in (("batch_size", "auto"), ("patience", None)):
+            if (count := getattr(self, name)) != other and not (
+                isinstance(count, int | np.integer) and count > 0
+            ):
+                raise ClinicError(
+                    f"{name} is {count!r}. Give a whole number above 0, or {other!r}."
+                )
+        for name, (is_good, wanted) in _RANGES.items():
+            if not isinstance(number := getattr(self, name), Real) or not is_good(number):
+                raise ClinicError(f"{name} is {number!r}. Give a number {wanted}.")
+        if not isinstance(self.scale_inputs, bool | np.bool_):
+            raise ClinicError(f"scale_inputs is {self.scale_inputs!r}. Give True or False.")
+        if as_device(self.device).type not in ("cpu", best_device().type):
+            raise ClinicError(
+                f'This machine has no device "{self.device}". Give "{best_device()}".'
+            )
 
     def _checked(self, X: Any, y: Any, weights: Any, **options: Any) -> tuple[Array, Array, Any]:
         X, y = validate_data(self, X, y, **_TABLE, ensure_min_samples=2, **options)
@@ -109,6 +127,8 @@ class _EnsembleEstimator(BaseEstimator):  # type: ignore[misc]
         scales = bool(self.scale_inputs)
         self.scaler_ = StandardScaler(with_mean=scales, with_std=scales)
         self.scaler_.set_output(transform="default").fit(X, sample_weight=weights)
+        # Training says nothing of a column that never varies, so its weights stay random.
+        self._is_used = (np.ptp(X, axis=0) > 0) | (not scales)
         widths = [X.shape[1], *as_list(self.hidden_layer_sizes), outputs]
         members = [
             default_network(widths, self.dropout)
@@ -121,11 +141,13 @@ class _EnsembleEstimator(BaseEstimator):  # type: ignore[misc]
                 "The module has an embedding, and scaling would spoil its categories. Pass "
                 "`scale_inputs=False`, and scale the other columns in a ColumnTransformer."
             )
-        warn_if_not_restarted(self.module, members[0])
+        check_restarted(self.module, members)
         return members, self._inputs(X, members[0])
 
     def _inputs(self, X: Array, module: nn.Module) -> Tensor:
-        return torch.tensor(self.scaler_.transform(X), dtype=input_dtype(module), device="cpu")
+        return torch.tensor(
+            self.scaler_.transform(X) * self._is_used, dtype=input_dtype(module), device="cpu"
+        )
 
     def _train(
         self, members: list[nn.Module], x: Tensor, y: Tensor, loss: Loss, weights: Any
@@ -134,7 +156,7 @@ class _EnsembleEstimator(BaseEstimator):  # type: ignore[misc]
         folds = Holdouts.dealt(y, self.validation_fraction, len(members))
         rows = len(y) - int((folds.rows == 0).sum())
         size = min(256, max(32, rows // 32)) if self.batch_size == "auto" else int(self.batch_size)
-        while self.batch_size == "auto" and rows > size and rows % size == 1:
+        while self.module is not None and rows > size and rows % size == 1:
             size += 1  # BatchNorm cannot take a last batch of one row
         ensemble = Ensemble(members).to(as_device(self.device))
         self.history_ = history = ensemble.fit(
@@ -150,7 +172,7 @@ class _EnsembleEstimator(BaseEstimator):  # type: ignore[misc]
             folds=folds,
         )
         if not len(usable := history.best_epoch.nonzero()[:, 0]):
-            raise ClinicError("Every member diverged in its first epoch. Try a lower `lr`.")
+            raise ClinicError("Every member diverged in its first epoch. Lower `lr`, or scale X.")
         self.n_iter_ = history.epochs
         self.ensemble_ = Ensemble([ensemble.member(i, best=True) for i in usable.tolist()])
         self.ensemble_.cpu().eval()
@@ -191,7 +213,7 @@ class EnsembleClassifier(ClassifierMixin, _EnsembleEstimator):  # type: ignore[m
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
         if self.class_weight is not None:
-            weights = _by_class(self.class_weight, y, labels, weights)
+            weights = _by_class(self.class_weight, self.classes_.tolist(), labels, weights)
         X, labels, weights = _counted(X, labels, weights)
         if len(np.unique(labels)) < 2:
             raise ClinicError("y has only one class with any weight. Give two classes or more.")
@@ -254,6 +276,7 @@ class EnsembleRegressor(RegressorMixin, _EnsembleEstimator):  # type: ignore[mis
             errors.append((_columns(found).numpy() - table[own]) ** 2)
         counts = None if weights is None else weights[held_out.nonzero()[1]]
         mean_square = np.average(np.concatenate(errors), axis=0, weights=counts)
+        self.target_scaler_.scale_ *= np.ptp(table, axis=0) > 0  # a constant stays just that
         self.noise_std_ = np.sqrt(mean_square) * self.target_scaler_.scale_
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
@@ -265,9 +288,6 @@ class EnsembleRegressor(RegressorMixin, _EnsembleEstimator):  # type: ignore[mis
         mean = self.target_scaler_.inverse_transform(mean).reshape(-1, *self._row_shape)
         deviation = np.hypot(disagreement * self.target_scaler_.scale_, self.noise_std_)
         return (mean, deviation.reshape(mean.shape)) if return_std else mean
-
-
-_TABLE: dict[str, Any] = {"accept_sparse": "csr", "dtype": np.float64}
 
 
 def _dense(table: Any) -> Array:
@@ -283,13 +303,24 @@ def _counted(X: Array, y: Array, weights: Any) -> tuple[Array, Array, Any]:
     return X[kept], y[kept], weights[kept]
 
 
-def _by_class(given: Any, y: Array, labels: Array, weights: Any) -> Array:
-    weights = np.ones(len(y)) if weights is None else weights
+def _by_class(given: Any, classes: list[Any], labels: Array, weights: Any) -> Array:
+    weights = np.ones(len(labels)) if weights is None else weights
     if isinstance(given, str) and given == "balanced":
         return weights / np.bincount(labels, weights).clip(min=np.finfo(float).tiny)[labels]
-    if (by_class := compute_sample_weight(given, y)).min() < 0:
-        raise ClinicError("class_weight holds a negative weight. Give each class 0 or more.")
-    return weights * by_class
+    if not isinstance(given, dict) or not all(
+        isinstance(weight, Real) and 0 <= float(weight) < math.inf for weight in given.values()
+    ):
+        raise ClinicError(
+            f'class_weight is {listed([repr(given)])}. Give "balanced", or a dictionary from '
+            "labels to weights of 0 or more."
+        )
+    # A fold may lack a class, so a label that y does not have is a mistake only beside a gap.
+    if (unknown := given.keys() - {*classes}) and {*classes} - given.keys():
+        raise ClinicError(
+            f"class_weight names {listed(sorted(map(repr, unknown)))}, but y has the classes "
+            f"{listed(list(map(repr, classes)))}. Use y's own labels."
+        )
+    return weights * np.array([given.get(label, 1.0) for label in classes])[labels]
 
 
 def _still_falling(losses: Tensor) -> bool:

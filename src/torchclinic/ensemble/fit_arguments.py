@@ -48,7 +48,7 @@ def rule_from(
     if max_grad_norm is not None:
         norms = _per_member("max_grad_norm", max_grad_norm, members, folds, finite=False)
         if not norms.all():
-            raise ClinicError("`max_grad_norm` is 0, which stops all learning. Give None for none.")
+            raise ClinicError("`max_grad_norm` is 0, which stops all learning. For none, give inf.")
     pair = float(betas[0]), float(betas[1])
     return Rule(name, rates, decays, float(momentum), pair, float(eps), norms, schedule)
 
@@ -56,9 +56,8 @@ def rule_from(
 def numbers(given: Any) -> Tensor:
     """A float64 copy on the CPU, or NaN for what is no number."""
     try:
-        return torch.from_numpy(
-            np.array(given.detach().cpu().double() if isinstance(given, Tensor) else given, float)
-        )
+        given = given.detach().cpu().double().numpy() if isinstance(given, Tensor) else given
+        return torch.from_numpy(np.array(given, float))
     except (TypeError, ValueError, RuntimeError):
         return torch.tensor(math.nan, device="cpu")
 

@@ -1,6 +1,6 @@
 """The data given to `fit` and `predict`, as checked tensors on the members' device."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,16 @@ from torchclinic.ensemble.fit_arguments import numbers
 from torchclinic.ensemble.job import Data
 from torchclinic.ensemble.objective import Loss
 from torchclinic.ensemble.rows import count_rows, take
-from torchclinic.ensemble.tables import as_tensor, as_tensors, in_order, input_dtype, is_array
+from torchclinic.ensemble.tables import (
+    Columns,
+    as_tensor,
+    as_tensors,
+    columns_of,
+    gaps_in,
+    in_order,
+    input_dtype,
+    is_array,
+)
 from torchclinic.report import ClinicError
 
 _TRIAL_ROWS = 2
@@ -31,7 +40,7 @@ class Reader:
     """
 
     def __init__(
-        self, member: Callable[[], nn.Module], stacked: nn.Module, columns: list[str] | None
+        self, member: Callable[[], nn.Module], stacked: nn.Module, columns: Columns
     ) -> None:
         self.member, self.columns = member, columns
         self.dtype, self.device = input_dtype(stacked), next(stacked.parameters()).device
@@ -55,9 +64,24 @@ class Reader:
             return feed(member, batch)
         return None
 
-    def data(self, what: str, pair: Any, loss: Loss) -> Data:
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise ClinicError(f"The {what} data must be two tensors. Give them as `(x, y)`.")
+    def sides(
+        self, pair: tuple[Any, Any], validation: Any, loss: Loss, by_row: Any, class_weight: Any
+    ) -> tuple[Data, Data | None]:
+        """The training data and the validation data, each with its weights."""
+        training = self._data("training", pair, loss)
+        by_class = _class_weights(class_weight, training.y)
+        training = _weighted("`sample_weight`", training, by_row, by_class)
+        if validation is None:
+            return training, None
+        if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
+            raise ClinicError("The validation data must be two tensors. Give them as `(x, y)`.")
+        x, y, weights = [*validation, None][:3]
+        if len((wanted := columns_of(pair[1])).get("", ())) > 1:
+            y = in_order("The validation y", y, wanted)
+        held_out = self._data("validation", (x, y), loss)
+        return training, _weighted("The validation's sample weights", held_out, weights, by_class)
+
+    def _data(self, what: str, pair: Any, loss: Loss) -> Data:
         x, y = self.inputs(f"The {what} x", pair[0]), pair[1]
         if is_array(y):
             y = self._targets(as_tensor(f"The {what} y", y, self.dtype), x, loss)
@@ -74,9 +98,11 @@ class Reader:
         for name, tensor in (*(("x", each) for each in tensors_in(x)), ("y", y)):
             is_inexact = tensor.is_floating_point() or tensor.is_complex()
             if is_inexact and not (finite := tensor.isfinite()).all():
+                gaps = gaps_in(pair[name == "y"])
                 raise ClinicError(
                     f"The {what} {name} holds NaN or infinity, first in row "
-                    f"{int((~finite).nonzero()[0, 0])}. Fill in or drop the missing values."
+                    f"{int((~finite).nonzero()[0, 0])}{f' (see {listed(gaps)})' if gaps else ''}. "
+                    "Fill in or drop the missing values."
                 )
         return Data(x, self._moved(f"The {what} y", y))
 
@@ -90,6 +116,8 @@ class Reader:
         if found := recognise(loss, tuple(output.shape), output.dtype, first):
             given = found.arguments
             are_labels = found.by_class and given["target"].shape != given["input"].shape
+            if are_labels and y.ndim == given["target"].ndim == given["input"].ndim:
+                y = y.squeeze(1)  # one column of a table
             return y.long() if are_labels else y.to(self.dtype)
         with suppress(Exception), preserved_random_state(), torch.enable_grad():
             for candidate in (y, other):
@@ -109,25 +137,50 @@ class Reader:
         return map_tensors(lambda tensor: tensor.detach().to(self.device), value)
 
 
-def weighted(what: str, data: Data, by_row: Any, by_class: Mapping[int, float] | None) -> Data:
+def _weighted(name: str, data: Data, by_row: Any, by_class: Mapping[int, float] | None) -> Data:
     """The product of the two kinds of weight, scaled to a mean of 1."""
     if by_row is None and by_class is None:
         return data
     rows = len(data.y)
     weights = numbers([1.0] * rows if by_row is None else by_row)
-    if weights.shape != (rows,) or not (weights.isfinite() & (weights >= 0)).all():
+    if weights.shape != (rows,):
         raise ClinicError(
-            f"The {what} sample weights must be {rows:,} numbers, each 0 or more: one for each row."
+            f"{name} must be {rows:,} numbers, one for each row, and has the shape "
+            f"{list(weights.shape)}. Give a flat list or array of weights."
         )
+    if (bad := ~(weights.isfinite() & (weights >= 0))).any():
+        raise ClinicError(
+            f"{name} holds {float(weights[bad][0]):g}, in row {int(bad.nonzero()[0])}. Give each "
+            "row a weight of 0 or more."
+        )
+    weights /= weights.max()  # so that their sum cannot overflow
     if by_class is not None:
         weights *= numbers([by_class.get(label, 1.0) for label in _labels(data.y).tolist()])
-    if not weights.any():
-        raise ClinicError(f"The {what} weights are all zero. Give some rows a weight above zero.")
-    weights = (weights / weights.mean()).to(widest_float(data.y.device))
-    return replace(data, weights=weights.to(data.y.device))
+    if not weights.mean() > 0:
+        raise ClinicError(f"{name} and the class weights leave every row at zero. Raise some.")
+    return _with_weights(data, weights / weights.mean())
 
 
-def class_weights(given: Any, y: Tensor) -> dict[int, float] | None:
+def _with_weights(data: Data, weights: Tensor) -> Data:
+    return replace(data, weights=weights.to(widest_float(data.y.device)).to(data.y.device))
+
+
+def by_fold(training: Data, folds: Sequence[Tensor]) -> Data:
+    """The same rows as held-out data. Each fold's weights get a mean of 1, to compare alike."""
+    if training.weights is None:
+        return training
+    weights = numbers(training.weights)
+    for fold, rows in enumerate(folds):
+        if not weights[rows].any():
+            raise ClinicError(
+                f"Every row of fold {fold} has the weight zero, so it can score nothing. Drop the "
+                "rows of weight zero before you make the folds."
+            )
+        weights[rows] /= weights[rows].mean()
+    return _with_weights(training, weights)
+
+
+def _class_weights(given: Any, y: Tensor) -> dict[int, float] | None:
     """From "balanced", a dictionary or a list. A class that is not named has the weight 1."""
     if given is None:
         return None

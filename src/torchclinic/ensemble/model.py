@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from torchclinic._core.arguments import check_count
 from torchclinic._core.calling import uncompiled
-from torchclinic._core.containers import join_tensors, map_tensors, tensors_in
+from torchclinic._core.containers import join_tensors, map_tensors
 from torchclinic._core.files import PathLike
 from torchclinic._core.interrupts import uninterrupted
 from torchclinic._core.plain_data import plain_data
 from torchclinic._text import listed
 from torchclinic.ensemble import saving
 from torchclinic.ensemble.fit_arguments import rule_from, schedule_from
-from torchclinic.ensemble.fit_data import Reader, class_weights, weighted
+from torchclinic.ensemble.fit_data import Reader, by_fold
 from torchclinic.ensemble.general_engines import WEIGHTS, State
 from torchclinic.ensemble.gradient_hooks import refuse_hooks_on_stack, with_gradient_hooks
 from torchclinic.ensemble.history import History
@@ -37,7 +37,7 @@ from torchclinic.ensemble.outputs import in_chunks
 from torchclinic.ensemble.predicting import linked, member_outputs
 from torchclinic.ensemble.rows import count_rows, take
 from torchclinic.ensemble.sampling import Sampling, folds_from, samples_within
-from torchclinic.ensemble.tables import columns_of, is_array
+from torchclinic.ensemble.tables import Columns, columns_of, has_arrays_only
 from torchclinic.ensemble.training import Run
 from torchclinic.report import ClinicError
 
@@ -70,7 +70,7 @@ class Ensemble(nn.Module):
     """
 
     # Here, so that an ensemble which was pickled without them has them too.
-    _columns: list[str] | None = None
+    _columns: Columns | None = None
     _folds: Tensor | None = None
 
     def __init__(self, members: Iterable[nn.Module]) -> None:
@@ -108,25 +108,24 @@ class Ensemble(nn.Module):
 
     def forward(self, x: Any) -> Any:
         """Every member's output, as [members, rows, ...]."""
-        entries = x.values() if type(x) is dict else x if type(x) in (tuple, list) else [x]
-        if any(map(is_array, entries)) and not list(tensors_in(x)):
-            x = self._reader(self._columns).inputs("x", x)
+        x = self._reader().inputs("x", x) if has_arrays_only(x) else x
         return self._outputs(tensors_of(self.stacked), x, self.training)
 
-    def _reader(self, columns: list[str] | None) -> Reader:
-        return Reader(lambda: self.member(0), self.stacked, columns)
+    def _reader(self, columns: Columns | None = None) -> Reader:
+        def healthy() -> nn.Module:
+            return self.member(min({*range(len(self))} - {*self.history.diverged}, default=0))
 
-    def _outputs(self, weights: Stack, x: Any, training: bool, some: slice = slice(None)) -> Any:
-        buffers = [name for name, _ in self.stacked.named_buffers()]
-        weights = {name: tensor[some] for name, tensor in weights.items()}
+        return Reader(healthy, self.stacked, columns or self._columns or {})
+
+    def _outputs(self, weights: Stack, x: Any, training: bool, some: Tensor | None = None) -> Any:
+        """Of all members, or in eval mode of `some`."""
+        buffers, kinds = [name for name, _ in self.stacked.named_buffers()], list(self._blueprints)
+        if some is not None and some.tolist() != list(range(len(self))):
+            weights = {name: tensor[some] for name, tensor in weights.items()}
+            kinds = [kinds[i] for i in some.tolist()]
         with uncompiled():
             outputs, changed, self._vectorises = member_outputs(
-                self._blueprints[some],
-                weights,
-                buffers,
-                x,
-                training=training,
-                try_vmap=self._vectorises,
+                kinds, weights, buffers, x, training=training, try_vmap=self._vectorises
             )
         for name in buffers if training else ():
             weights[name].copy_(changed[name].detach())
@@ -183,20 +182,11 @@ class Ensemble(nn.Module):
             raise ClinicError("`greater_is_better` is about a `metric`. Pass one, or leave it out.")
         refuse_hooks_on_stack(weights := tensors_of(self.stacked))
         objective, columns = Objective(loss), self._columns or columns_of(x)
-        reader = self._reader(columns)
-        training = reader.data("training", (x, y), loss)
-        by_class = class_weights(class_weight, training.y)
-        training = weighted("training", training, sample_weight, by_class)
-        held_out = None if folds is None else training
-        if validation is not None:
-            has_weights = isinstance(validation, tuple | list) and len(validation) == 3
-            held_out = reader.data(
-                "validation", validation[:2] if has_weights else validation, loss
-            )
-            held_out = weighted(
-                "validation", held_out, validation[2] if has_weights else None, by_class
-            )
+        training, held_out = self._reader(columns).sides(
+            (x, y), validation, loss, sample_weight, class_weight
+        )
         sampling = self._sampling(training.y, len(held_out.y) if held_out else 0, folds, bootstrap)
+        held_out = held_out if folds is None else by_fold(training, sampling.held_out)
         rule = rule_from(
             optimizer,
             len(self),
@@ -232,13 +222,19 @@ class Ensemble(nn.Module):
                 "unharmed, and `predict` leaves these out. Try a lower learning rate.",
                 stacklevel=2,
             )
+        elif measure and run.records and self.history.best_metric.isnan().all():
+            warnings.warn(
+                "`metric` was NaN for every member in every epoch, so none has a best one. Check "
+                "it on a member's output.",
+                stacklevel=2,
+            )
         return self.history
 
     def _sampling(self, y: Tensor, held_out_rows: int, folds: Any, bootstrap: bool) -> Sampling:
         if folds is None:
             samples = self.bootstrap_rows(len(y)) if bootstrap else None
             return Sampling(len(y), held_out_rows, None, samples)
-        folds = folds_from(folds, y, len(self), self._generator())
+        folds = folds_from(folds, y, len(self), self._generator)
         if self.history.epochs and (self._folds is None or not torch.equal(folds, self._folds)):
             warnings.warn(
                 "The members have already trained, and not on these folds. If that was on the same "
@@ -302,17 +298,13 @@ class Ensemble(nn.Module):
 
         `link` is applied to the outputs first, as `torch.sigmoid` turns logits into probabilities.
         """
-        x = self._reader(self._columns).inputs("x", x)
-        weights, usable = self._chosen(best), (self.history.best_epoch > 0) | (not best)
-        if not best:
-            usable[list(self.history.diverged)] = False
-        if not usable.any():
-            raise ClinicError("Every member has diverged. Train new ones at a lower learning rate.")
+        x = self._reader().inputs("x", x)
+        weights, usable = self._chosen(best), self._usable(best).nonzero()[:, 0]
 
         def consensus(rows: Any) -> Consensus:
-            outputs = map_tensors(lambda t: t[usable], self._outputs(weights, rows, training=False))
+            outputs = self._outputs(weights, rows, False, usable)
             if link is not None:
-                outputs = linked(link, outputs, int(usable.sum()))
+                outputs = linked(link, outputs, len(usable))
             # Votes and counts have a mean too.
             outputs = map_tensors(lambda t: t.to(torch.result_type(t, 1.0)), outputs)
             return Consensus(
@@ -321,6 +313,14 @@ class Ensemble(nn.Module):
             )
 
         return in_chunks(consensus, x, count_rows("x", x), self._rows_at_once)
+
+    def _usable(self, best: bool) -> Tensor:
+        usable = (self.history.best_epoch > 0) | (not best)
+        if not best:
+            usable[list(self.history.diverged)] = False
+        if not usable.any():
+            raise ClinicError("Every member has diverged. Train new ones at a lower learning rate.")
+        return usable
 
     @property
     def _rows_at_once(self) -> int:
@@ -336,20 +336,22 @@ class Ensemble(nn.Module):
         """
         if (folds := self._folds) is None:
             raise ClinicError("The members hold out no rows. Train them with `fit(..., folds=5)`.")
-        x = self._reader(self._columns).inputs("x", x)
+        x = self._reader().inputs("x", x)
         if (rows := count_rows("x", x)) != len(folds):
             raise ClinicError(
                 f"x has {rows:,} rows, and the folds were made of {len(folds):,}. Give the x that "
                 "`fit` had. For new rows, use `predict`."
             )
         weights, count, parts = self._chosen(best), int(folds.max()) + 1, []
-        if best:  # a member with no best epoch has only its first weights there
-            weights = _nan_where(self.history.best_epoch == 0, weights)
+        usable = self._usable(best)
+        # Another runs in a lost member's place, since `forward` or `link` may raise on NaN.
+        members = torch.where(usable, torch.arange(len(self), device="cpu"), usable.nonzero()[0])
         for fold in range(count):
-            run = partial(self._outputs, weights, training=False, some=slice(fold, None, count))
+            run = partial(self._outputs, weights, training=False, some=members[fold::count])
             own = (folds == fold).nonzero()[:, 0]
             outputs = in_chunks(run, take(x, own), len(own), self._rows_at_once, dim=1)
-            parts.append(outputs if link is None else linked(link, outputs, len(self) // count))
+            outputs = outputs if link is None else linked(link, outputs, len(self) // count)
+            parts.append(map_tensors(partial(_nan_where, ~usable[fold::count]), outputs))
         back = folds.argsort(stable=True).argsort()
         return join_tensors(lambda tensors: torch.cat(tensors, 1)[:, back], parts)
 
@@ -401,8 +403,8 @@ def _check_held_out(validation: Any, folds: Any, **needing: Any) -> None:
             )
 
 
-def _nan_where(members: Tensor, weights: Stack) -> Stack:
-    def blanked(tensor: Tensor) -> Tensor:
-        return tensor.index_fill(0, members.nonzero()[:, 0].to(tensor.device), torch.nan)
-
-    return {name: blanked(t) if t.is_floating_point() else t for name, t in weights.items()}
+def _nan_where(lost: Tensor, outputs: Tensor) -> Tensor:
+    if not lost.any():
+        return outputs
+    outputs = outputs.to(torch.result_type(outputs, 1.0))
+    return outputs.index_fill(0, lost.nonzero()[:, 0].to(outputs.device), torch.nan)

@@ -62,13 +62,14 @@ class Updater:
     def step(self, gradients: Sequence[Tensor | None]) -> None:
         """A parameter without a gradient is left alone, as in torch. Call it under `no_grad`."""
         if self.rule.max_norm is not None:  # autograd may give two parameters the same tensor
-            gradients = [g if g is None else g.clone() for g in gradients]
+            layout = torch.contiguous_format
+            gradients = [g if g is None else g.clone(memory_format=layout) for g in gradients]
         for call in self.calls(gradients):
             call()
         torch.clear_autocast_cache()  # or a block around `fit` would keep the first weights
 
     def calls(self, gradients: Sequence[Tensor | None]) -> list[Callable[[], None]]:
-        """A step, to be run whenever these tensors have been filled. It may change them."""
+        """A step, to be run whenever these contiguous tensors are filled. It may change them."""
         given = {index: _real(g) for index, g in enumerate(gradients) if g is not None}
         if not given:
             return []

@@ -1,12 +1,13 @@
 """Which rows each member trains on, and which it is scored on. Row numbers are on the CPU."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchclinic._core.arguments import check_count
+from torchclinic._text import listed
 from torchclinic.report import ClinicError
 
 # With this many members in a fold, sharing its batches gains more than larger blocks would.
@@ -90,15 +91,24 @@ def samples_within(folds: Tensor, members: int, generator: torch.Generator) -> T
     return samples
 
 
-def folds_from(given: Any, y: Tensor, members: int, generator: torch.Generator) -> Tensor:
+def folds_from(
+    given: Any, y: Tensor, members: int, generator: Callable[[], torch.Generator]
+) -> Tensor:
     """Each row's fold, from a count, a label for each row, a splitter, or its splits."""
     if isinstance(given, Holdouts):
         return given.rows
     if isinstance(given, str) or not (isinstance(given, Iterable) or hasattr(given, "split")):
         check_count("folds", given, 2)
-        folds = _dealt(int(given), y.cpu(), generator)
+        folds = _dealt(int(given), y.cpu(), generator())
     elif hasattr(given, "get_n_splits"):
-        folds = _from_splits(given.split(y.numpy(force=True), y.numpy(force=True)), len(y))
+        try:
+            splits = list(given.split(y.numpy(force=True), y.numpy(force=True)))
+        except ValueError as error:
+            raise ClinicError(
+                f"The splitter cannot divide y alone ({listed([error])}). Call it yourself, as in "
+                "`folds=list(splitter.split(x, y, groups))`."
+            ) from error
+        folds = _from_splits(splits, len(y))
     elif (entries := given if hasattr(given, "shape") else list(given)) is given or not all(
         isinstance(entry, tuple | list) for entry in entries
     ):
@@ -133,8 +143,8 @@ def _from_labels(labels: Any, rows: int) -> Tensor:
         numbers = {}
     if not numbers or len(labels) != rows or any(label != label for label in numbers):
         raise ClinicError(
-            f"`folds` must be a number of folds, a fold for each of the {rows:,} rows, or a "
-            "splitter from scikit-learn."
+            f"`folds` must be a number of folds, a fold for each of the {rows:,} rows with none "
+            "missing, or a splitter from scikit-learn."
         )
     return torch.tensor([numbers[label] for label in labels], device="cpu")
 
@@ -142,7 +152,8 @@ def _from_labels(labels: Any, rows: int) -> Tensor:
 def _from_splits(splits: Iterable[Any], rows: int) -> Tensor:
     folds, everything = torch.full((rows,), -1, device="cpu"), list(range(rows))
     for fold, pair in enumerate(splits):
-        sides = [torch.as_tensor(side, device="cpu").long() for side in pair]
+        sides = [torch.as_tensor(side, device="cpu") for side in pair]
+        sides = [s.nonzero()[:, 0] if s.dtype == torch.bool else s.long() for s in sides]
         is_whole = len(sides) == 2 and torch.cat(sides).sort().values.tolist() == everything
         if not is_whole or not len(sides[1]) or (folds[sides[1]] >= 0).any():
             folds[0] = -1

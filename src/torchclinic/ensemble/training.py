@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torchclinic._core.compat.kernels import copy_all
 from torchclinic._core.interrupts import uninterrupted
 from torchclinic._core.packages import require
-from torchclinic.ensemble.engine_choice import choose
+from torchclinic.ensemble.engine_choice import choose, loop_engine
 from torchclinic.ensemble.general_engines import WEIGHTS, Block, State
 from torchclinic.ensemble.history import History
 from torchclinic.ensemble.job import Job
@@ -45,6 +45,7 @@ class Run:
         self.diverged = set(_not_finite(state[WEIGHTS]).tolist()) & set(past.diverged)
         active = [member for member in range(self.count) if member not in self.diverged]
         self.engine = choose(engine, blueprints, job, self._copy, min(active, default=0))
+        self.loop = loop_engine(blueprints, job)
         self.blocks = self._blocks(_numbers(active), state)
         if job.held_out and self.best_epoch.any():  # the loss or the rows may be new ones
             for block in self._blocks(self.best_epoch.nonzero()[:, 0], {**state, WEIGHTS: best}):
@@ -96,18 +97,30 @@ class Run:
         job, record = self.job, self.at_best.new_full((3, self.count), math.nan)
         rate, is_sound = job.rule.schedule(self.epoch), True
 
-        def train(block: Block) -> tuple[Tensor, Any]:
+        def train(block: Block) -> tuple[Block, Tensor, Any]:
             rows = job.sampling.training_rows(block.members, order).to(job.training.y.device)
-            return block.train(rows, rate), self._try(block) if job.held_out else None
+            return block, block.train(rows, rate), self._try(block) if job.held_out else None
 
-        for block, (losses, tried) in zip(self.blocks, spread(train, self.blocks), strict=True):
+        def train_or_part(block: Block) -> list[tuple[Block, Tensor, Any]]:
+            try:
+                return [train(block)]
+            except Exception:
+                if not self.engine.may_raise:
+                    raise
+            # One at a time, only the member with NaN fails. Any other error comes again.
+            alone = block.members.split(1)
+            return [train(self.loop.block(own, self._copy(own))) for own in alone]
+
+        done = [each for results in spread(train_or_part, self.blocks) for each in results]
+        for block, losses, tried in done:
             record[0, block.members] = losses
             is_sound &= math.isfinite(losses.sum())
             if tried is not None:
                 record[1:, block.members] = self._scores(*tried)
         with uninterrupted():
-            self._commit(record)
+            self._commit([block for block, _, _ in done], record)
 
+        parted = set(self.blocks) - {block for block, _, _ in done}
         leaving = set() if is_sound else set(_not_finite(self.state[WEIGHTS]).tolist())
         leaving -= self.diverged
         self.diverged |= leaving
@@ -116,8 +129,8 @@ class Run:
             tired = set((waited >= patience).nonzero()[:, 0].tolist()) - self.diverged
             leaving |= tired - self.stopped
             self.stopped |= tired
-        if leaving:
-            self._drop(leaving)
+        if leaving or parted:
+            self._regroup(leaving, parted)
         return record
 
     def _try(self, block: Block) -> tuple[Tensor, Tensor, Any]:
@@ -140,8 +153,8 @@ class Run:
         """Lower is better."""
         return scores[1] * self.job.metric.sign if self.job.metric else scores[0]
 
-    def _commit(self, record: Tensor) -> None:
-        for block in self.blocks:
+    def _commit(self, blocks: list[Block], record: Tensor) -> None:
+        for block in blocks:
             members, own = block.members.tolist(), block.state()
             pairs = [(self.state[kind][name], t) for kind in own for name, t in own[kind].items()]
             if len(members) == self.count:
@@ -161,11 +174,11 @@ class Run:
         self.records[self.epoch] = record
         self.epoch += 1
 
-    def _drop(self, leaving: set[int]) -> None:
+    def _regroup(self, leaving: set[int], stale: set[Block]) -> None:
         untouched, staying = [], []
         for block in self.blocks:
             members = block.members.tolist()
-            if leaving.isdisjoint(members):
+            if leaving.isdisjoint(members) and block not in stale:
                 untouched.append(block)
             else:
                 staying += [member for member in members if member not in leaving]

@@ -76,6 +76,17 @@ ACTIVATIONS = {
     "abs": Activation(torch.abs, lambda g, x, out: torch.mul(g, x.sign(), out=out)),
     "sin": Activation(torch.sin, lambda g, x, out: torch.mul(g, x.cos(), out=out)),
     "cos": Activation(torch.cos, lambda g, x, out: torch.mul(g, x.sin().neg_(), out=out)),
+    "log": Activation(torch.log, torch.div),
+    "log1p": Activation(torch.log1p, lambda g, x, out: torch.div(g, x + 1, out=out)),
+    "sqrt": Activation(torch.sqrt, lambda g, y, out: torch.div(g, 2 * y, out=out), {}, True),
+    "clamp": Activation(
+        torch.clamp,
+        lambda g, x, low, high, out: torch.mul(g, x.clamp(low, high) == x, out=out),
+        {"min": None, "max": None},
+    ),
+    "power": Activation(
+        torch.pow, lambda g, x, n, out: torch.mul(g, x.pow(n - 1).mul_(n), out=out), {"n": 1}
+    ),
     "rsqrt": Activation(
         torch.rsqrt, lambda g, y, out: torch.mul(g, y.pow(3).mul_(-0.5), out=out), {}, True
     ),

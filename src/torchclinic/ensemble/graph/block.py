@@ -92,8 +92,8 @@ class GraphBlock:
         if rule.max_norm is None and are_alike(rule, self.members, counts):
             lists = {k: [_flatten(s, learners)] for k, s in stacks.items() if k != "step"}
             if counts:
-                lists["step"] = [own["step"][learners[0]]]
-                own["step"] |= dict.fromkeys(learners, lists["step"][0])
+                lists["step"] = [counts[0][:1]]
+                own["step"] |= dict.fromkeys(learners, counts[0][:1].expand(len(self.members)))
         else:
             lists = {kind: [stack[name] for name in learners] for kind, stack in stacks.items()}
         self.update_with = lists["gradients"]

@@ -91,7 +91,7 @@ def _combine(r: Recorder, operator: str, *terms: Term) -> Term:
         if term.has_rows:
             require(len(term.shape) == ndim, _ACROSS)
         elif len(term.shape) > ndim:
-            require(term.shape[0] == 1, _ACROSS)
+            require(term.shape[0] == 1, "on a tensor that has rows, and does not come from x")
             term = replace(term, shape=term.shape[1:])
         shaped.append(term)
     shape = torch.broadcast_tensors(*map(_numbered, shaped))[0].shape
@@ -113,9 +113,24 @@ def negate(r: Recorder, input: Tensor) -> Term:
     return arithmetic("mul", 1, r, input, -1)
 
 
-def square(r: Recorder, input: Tensor, exponent: Any = 2) -> Term:
-    require(not isinstance(exponent, Tensor) and exponent == 2, "for a power other than 2")
-    return arithmetic("mul", 1, r, input, input)
+def power(r: Recorder, input: Tensor, exponent: Any = 2) -> Term:
+    require(type(exponent) in (int, float) and exponent)
+    if exponent == 2:
+        return arithmetic("mul", 1, r, input, input)
+    return activation("power", r, input, exponent)
+
+
+def addcmul(r: Recorder, input: Tensor, tensor1: Tensor, tensor2: Tensor) -> Term:
+    product = arithmetic("mul", 1, r, tensor1, tensor2)
+    return _combine(r, "add", _as(r, r.term(input), product.dtype), product)
+
+
+def columns(r: Recorder, tensors: Sequence[Tensor]) -> Term:
+    """`hstack` and `column_stack`, where they give a table."""
+    require(r.result.ndim == 2)
+    terms = [_as(r, r.term(tensor), r.result.dtype) for tensor in tensors]
+    require(all(term.has_rows for term in terms))
+    return r.add("cat", terms, shape=r.result.shape[1:])
 
 
 def _product(r: Recorder, input: Tensor, weight: Tensor, inputs_first: bool, *bias: Term) -> Term:
@@ -148,12 +163,13 @@ def activation(name: str, r: Recorder, input: Tensor, *args: Any, **kwargs: Any)
     defaults = ACTIVATIONS[name].options
     given = {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
     require(given.keys() == defaults.keys() and len(args) <= len(defaults))
-    require(input.is_floating_point())
+    require(isinstance(input, Tensor) and input.is_floating_point())
     return r.add(name, [r.term(input)], *given.values())
 
 
 def softmax(name: str, r: Recorder, input: Tensor, dim: Any = None, **others: Any) -> Term:
     term = r.term(input)
+    dim = 1 if dim is None and input.ndim == 2 else dim
     require(others.get("dtype") is None and others.get("out") is None)
     require(term.shape[_axis(term, dim)] == term.width, "on more than one vector for each sample")
     return r.add(name, [term])
@@ -267,7 +283,10 @@ CALLS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("cat", "concat", "concatenate", "stack"), join),
     **dict.fromkeys(("float", "double", "long", "int", "to", "type_as", "type"), cast),
     **dict.fromkeys(("contiguous", "clone"), cast),
-    **dict.fromkeys(("pow", "square"), square),
+    **dict.fromkeys(("pow", "square"), power),
+    **dict.fromkeys(("hstack", "column_stack"), columns),
+    "addcmul": addcmul,
+    "clip": partial(activation, "clamp"),
     **dict.fromkeys(("add", "iadd", "radd"), add),
     **dict.fromkeys(("sub", "isub"), partial(arithmetic, "sub", 1)),
     **dict.fromkeys(("mul", "imul", "rmul"), partial(arithmetic, "mul", 1)),
