@@ -72,8 +72,11 @@ def perceptrons(count: int, device: torch.device, rounds: int) -> bool:
         )
         share = "" if name == "fit" else f"{work / middle / rate:6.0%} of the matmul rate"
         print(f"  {name:<18}{middle * 1e3:9.1f} ms an epoch {gain:6.1f}x the loop {share}")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # `track` follows one thread
     with tc.memory.track() as usage:
         fit(members, x, y, 1, **sgd)()
+    torch.set_num_threads(threads)
     print(f"  peak of tensors: {usage.peak / 2**20:.1f} MiB")
     return ratio(times, "loop", "fit") >= {5: 8, 100: 30}.get(count, 0)
 

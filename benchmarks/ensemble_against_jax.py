@@ -10,6 +10,7 @@ timed whole, with building the ensemble. JAX is warm: its compile time is given 
 import argparse
 import statistics
 import sys
+import time
 
 import ensemble_jax
 import numpy as np
@@ -44,26 +45,27 @@ def against_jax(case: str, device: torch.device, rounds: int) -> bool:
     members = [task.make().to(device) for _ in range(count)]
     data = [tensor.to(device) for tensor in task.data()]
 
-    def warm(form: ensemble_jax.Form, epochs: int) -> tuple:
+    def compiled(form: ensemble_jax.Form, epochs: int) -> tuple:
         orders = np.stack([random.permutation(len(data[1])) for _ in range(epochs)])
+        start = time.perf_counter()
         run = timed(ensemble_jax.trainer(task, members, *data, form, orders), epochs)
-        return run, run() * epochs
+        return run, time.perf_counter() - start
 
-    trials = {f: warm(f, max(1, 500 // count))[0] for f in ensemble_jax.forms(count, device)}
+    trials = {f: compiled(f, max(1, 500 // count))[0] for f in ensemble_jax.forms(count, device)}
     speeds = {form: statistics.median(each) for form, each in race(trials, 5).items()}
     best = min(speeds, key=speeds.get)
     alone = min((form for form in speeds if form.devices == 1), key=speeds.get)
     epochs = 200 if count < 100 else 50 if count < 1000 else 20
-    candidates, first_runs = {"fit": fit(members, *data, epochs, **task.options)}, {}
+    candidates, compile_times = {"fit": fit(members, *data, epochs, **task.options)}, {}
     for form in {best, alone}:
         check(task, members, data, form)
-        candidates[form], first_runs[form] = warm(form, epochs)
+        candidates[form], compile_times[form] = compiled(form, epochs)
     times = race(candidates, rounds)
     ours, target = statistics.median(times["fit"]), TARGETS.get(case, 0)
     print(f"{name}, {count:,} members, {epochs} epochs: fit {ours * 1e3:.1f} ms an epoch")
     for label, form in (("best on one device", alone), ("best of all", best)):
         each, seconds = ratios(times, form, "fit"), statistics.median(times[form])
-        gain, compiling = statistics.median(each), first_runs[form] - seconds * epochs
+        gain, compiling = statistics.median(each), compile_times[form]
         print(
             f"  {gain:.2f}x ({each[0]:.2f} to {each[-1]:.2f}) JAX's {label}: {form}, "
             f"{seconds * 1e3:.1f} ms; {gain + compiling / (ours * epochs):.2f}x with its "

@@ -86,7 +86,7 @@ class Layers:
 def trainer(
     task: Task, members: list[nn.Module], x: Tensor, y: Tensor, form: Form, orders: np.ndarray
 ) -> Callable[[], Any]:
-    """`orders` is [epochs, rows]. The result trains from the start, and returns the weights."""
+    """`orders` is [epochs, rows]. The result is compiled. It trains, and returns the weights."""
     devices = jax.devices("gpu" if x.is_cuda else "cpu")[: form.devices]
     layers, is_binary = Layers(form.features_first), y.is_floating_point()
     table = y if is_binary else nn.functional.one_hot(y).float()
@@ -138,4 +138,5 @@ def trainer(
         run = jax.pmap(in_blocks, in_axes=(0, None), devices=devices)
     else:
         run, (weights, orders) = jax.jit(in_blocks), jax.device_put((weights, orders), devices[0])
+    run = run.lower(weights, orders).compile()
     return lambda: jax.block_until_ready(run(weights, orders))[0]

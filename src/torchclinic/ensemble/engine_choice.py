@@ -126,13 +126,14 @@ def _mlp(probe: Probe, job: Job, n_bytes: int) -> Engine:
     assert graph is not None and scoring is not None
     y, held_out = job.training.y, [job.held_out.y] if job.held_out else []
     head = head_for(job.loss, output, [y, *held_out, *(y[:n] for n in job.batch_sizes)])
-    block = partial(GraphBlock, Recipe(graph, scoring, head, output, job))
+    block = partial(GraphBlock, recipe := Recipe(graph, scoring, head, output, job))
     reason = f"`forward` is {', '.join(graph.layers) or 'arithmetic'}; the loss is differentiated"
     if isinstance(head, AnyLoss):  # the reader's own code, which stays in their thread
         size = _block_size(job, n_bytes, 4 * _CACHE_BYTES)
         return Engine("mlp", f"{reason} by autograd", size, block, may_raise=True, mixes_folds=True)
     fewest = _ENTRIES_FOR_A_LANE / (graph.mean_width * job.batch_sizes[0]) if y.is_cpu else math.inf
-    size = _block_size(job, n_bytes, _CACHE_BYTES)
+    # With one-hot inputs, a step touches only some of the weights.
+    size = _block_size(job, n_bytes, _CACHE_BYTES * (4 if recipe.sparse else 1))
     reason += " in closed form"
     return Engine("mlp", reason, size, block, mixes_folds=True, fewest_for_a_lane=max(1, fewest))
 
