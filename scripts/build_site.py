@@ -32,6 +32,10 @@ nb_merge_streams = True
 myst_heading_anchors = 3
 default_role = "code"
 autodoc_typehints = "none"
+# scikit-learn writes these methods, with links that only its own site has.
+autodoc_default_options = {
+    "exclude-members": "set_fit_request,set_predict_request,set_score_request"
+}
 myst_enable_extensions = ["dollarmath"]
 html_math_renderer = "mathml"
 """
