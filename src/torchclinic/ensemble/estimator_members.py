@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchclinic._core.calling import accepts, evaluating
 from torchclinic._core.copying import copy_module
 from torchclinic._text import listed
+from torchclinic._wrappers import unwrapped
 from torchclinic.report import ClinicError
 
 
@@ -34,7 +35,7 @@ def fresh_member(module: Any, inputs: int, outputs: int) -> nn.Module:
             "`module` must be an nn.Module with parameters, or a class or a function that builds "
             "one, from no arguments or from (number of features, number of outputs)."
         )
-    return member.cpu().train()
+    return unwrapped(member).cpu().train()  # DataParallel would insist on its own device
 
 
 def _restarted(module: nn.Module) -> nn.Module:

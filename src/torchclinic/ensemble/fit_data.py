@@ -14,6 +14,7 @@ from torchclinic._core.devices import widest_float
 from torchclinic._core.losses import recognise
 from torchclinic._core.random_state import preserved_random_state
 from torchclinic._text import listed
+from torchclinic._wrappers import unwrapped
 from torchclinic.ensemble.fit_arguments import numbers
 from torchclinic.ensemble.job import Data
 from torchclinic.ensemble.objective import Loss
@@ -59,7 +60,8 @@ class Reader:
 
     def _output(self, x: Any) -> Any:
         """On the CPU, where a number that is no category is an ordinary error."""
-        member, batch = self.member().cpu(), map_tensors(Tensor.cpu, take(x, slice(_TRIAL_ROWS)))
+        member = unwrapped(self.member()).cpu()
+        batch = map_tensors(Tensor.cpu, take(x, slice(_TRIAL_ROWS)))
         with suppress(Exception), preserved_random_state(), uncompiled(), evaluating(member):
             return feed(member, batch)
         return None
