@@ -30,7 +30,7 @@ class Metric:
         self.function, self.sign = function, -1 if greater_is_better else 1
 
     def __call__(self, outputs: Any, y: Tensor) -> Tensor:
-        """Both have the members first. One whose output is not finite is not asked about."""
+        """Both have the members first. One whose output holds NaN is not asked about."""
         outputs, values = map_tensors(Tensor.cpu, outputs), [math.nan] * len(y)
         broken = sum(t.reshape(len(y), -1).isnan().any(1) for t in tensors_in(outputs))
         for member, own in enumerate(y.cpu()):

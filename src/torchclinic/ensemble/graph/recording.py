@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchclinic.ensemble.graph.memory import place
 from torchclinic.ensemble.graph.nodes import Graph, Node, UnsupportedError
 from torchclinic.ensemble.members import tensors_of
 
@@ -65,10 +66,10 @@ class Recorder:
             self.known[id(tensor)] = tensor, term
 
     def _overwrite(self, tensor: Tensor) -> None:
-        place = _place(tensor)
-        require(place not in self.lasting, "to change a parameter or a buffer")
+        changed = place(tensor)
+        require(changed not in self.lasting, "to change a parameter or a buffer")
         for key, (other, _) in self.known.items():
-            if _place(other) == place:
+            if place(other) == changed:
                 self.known[key] = other, None
 
     def term(self, given: Any) -> Term:
@@ -82,7 +83,7 @@ class Recorder:
                 require(not given.requires_grad, "on a parameter that the member does not own")
                 source = self._source("constant", tuple(given.flatten().tolist()), given, False)
             self.known[id(given)] = given, source
-            self.lasting.add(_place(given))
+            self.lasting.add(place(given))
         term = self.known[id(given)][1]
         if term is None:
             raise UnsupportedError("on a tensor that was changed in place through another view")
@@ -135,7 +136,3 @@ class Recorder:
         tensors = [self.nodes[at] for at in sorted(reached) if self.nodes[at].operator == "tensor"]
         learners = tuple(node.options[0] for node in tensors if node.options[0] in trainable)
         return Graph(tuple(self.nodes), last.position, learners, layers)
-
-
-def _place(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
