@@ -104,6 +104,7 @@ browser: chromium chapter-exists
 	$(AS_SAVED) $(BIN)/python scripts/browse_chapters.py $(NOTEBOOKS)
 
 site: setup
+	rm -rf build/site
 	$(BIN)/python scripts/build_site.py --source "$(SOURCE)"
 
 site-messages: setup

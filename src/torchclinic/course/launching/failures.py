@@ -1,7 +1,6 @@
 """Carry a rank's error to the notebook, with the lines at which it happened."""
 
 import ast
-import linecache
 import pickle
 import re
 import traceback
@@ -9,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from types import TracebackType
 
-from torchclinic._core.source_lines import is_library
+from torchclinic._core.source_lines import Line, is_library
 from torchclinic.course.launching.pickling import dumps
 from torchclinic.report import ClinicError
 
@@ -37,7 +36,7 @@ class Failure:
     @property
     def own_line(self) -> str:
         """The innermost line that the learner wrote. Only the notebook has a cell's source."""
-        lines = [linecache.getline(f, n).strip() for f, n, _ in self.frames if not is_library(f)]
+        lines = [Line(f, n).source for f, n, _ in self.frames if not is_library(f)]
         return lines[-1] if lines else ""
 
 

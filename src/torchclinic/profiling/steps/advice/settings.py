@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from torchclinic._core.source_lines import Line, is_cell, is_library
+from torchclinic._core.source_lines import Line, is_cell, is_library, source_of
 from torchclinic._text import counted
 from torchclinic.profiling.steps.advice.ranking import Advice, adviser, fault_if, of_a_step, total
 from torchclinic.profiling.steps.layers import WAITING
@@ -32,7 +32,7 @@ def _anomaly_line(run: Summary) -> Line | None:
     names = dict.fromkeys([*(file for file, _ in run.roles.anchors.backward), *imported, *cells])
     for switch, name in itertools.product(_SWITCHES, names):
         if isinstance(name, str) and name.endswith((".py", ">")) and not is_library(name):
-            for number, text in enumerate(linecache.getlines(name), 1):
+            for number, text in enumerate(source_of(name), 1):
                 if switch.search(text):
                     return Line(name, number)
     return None
