@@ -79,8 +79,9 @@ released-notebooks: setup
 	git archive $(RELEASE) notebooks | tar -x -C build/released
 	$(AS_SAVED) $(NBVAL) --nbval-lax build/released/notebooks
 
+# Most cells keep one core busy, so two chapters run at once. `loadscope` keeps each one whole.
 notebooks: setup chapter-exists
-	$(AS_SAVED) $(NBVAL) --nbval $(NOTEBOOKS)
+	$(AS_SAVED) OMP_NUM_THREADS=1 $(NBVAL) --nbval -n 2 --dist loadscope $(NOTEBOOKS)
 
 lax: setup chapter-exists
 	TORCHCLINIC_SEED=$(SEED) $(NBVAL) --nbval-lax $(NOTEBOOKS)
