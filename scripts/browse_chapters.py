@@ -40,6 +40,10 @@ SERVER = [
     "--LabApp.extension_manager=readonly",
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
 ]
+# The toolbar says "idle" before there is a kernel, when Run All would run nothing.
+KERNEL_IS_READY = (
+    "jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
+)
 # Text whose colour has a contrast ratio under 3 with the first solid background behind it.
 FAINT_TEXT = """() => {
   const numbers = colour => colour.match(/[\\d.]+/g).map(Number);
@@ -154,7 +158,7 @@ def work_through(page: Page, notebook: Path) -> Iterator[str]:
     sources = nbformat.read(notebook, 4).cells
     cells = page.locator(".jp-Notebook .jp-Cell")
     expect(cells).to_have_count(len(sources))
-    expect(page.locator(".jp-Notebook-ExecutionIndicator")).to_have_attribute("data-status", "idle")
+    page.wait_for_function(KERNEL_IS_READY)
     places = {
         tag: [i for i, cell in enumerate(sources) if tag in cell.metadata.get("tags", ())]
         for tag in ("setup", "proof", "diagram", "try-it", "exercise")
@@ -192,10 +196,11 @@ def main() -> int:
             with tempfile.TemporaryDirectory() as folder, jupyterlab(Path(folder)) as address:
                 page = browser.new_page(viewport={"width": 1100, "height": 900})
                 page.goto(address.format(notebook.name))
+                faults: list[str] = []
                 try:
-                    faults = list(work_through(page, notebook))
+                    faults.extend(work_through(page, notebook))  # keeps those before an error
                 except AssertionError as error:
-                    faults = [str(error)[:1500]]
+                    faults.append(str(error)[:1500])
                     page.screenshot(path=SHOTS / f"{notebook.name[:2]}-failed.png")
                 page.close()
             count += len(faults)
