@@ -21,12 +21,13 @@ from pathlib import Path
 
 import chromium
 import nbformat
-from playwright.sync_api import Locator, Page, expect
+from playwright.sync_api import Error, Locator, Page, expect
 
 from torchclinic.course import exercises, workbook
 from torchclinic.course.proofs import NOTE
 
 SHOTS = Path(__file__).resolve().parents[1] / "build" / "browser"
+TIMEOUT_MS = 90_000
 SETTINGS = {
     # Otherwise only the cells in view are in the page.
     "notebook-extension/tracker": {"windowingMode": "none"},
@@ -158,7 +159,7 @@ def work_through(page: Page, notebook: Path) -> Iterator[str]:
     sources = nbformat.read(notebook, 4).cells
     cells = page.locator(".jp-Notebook .jp-Cell")
     expect(cells).to_have_count(len(sources))
-    page.wait_for_function(KERNEL_IS_READY)
+    page.wait_for_function(KERNEL_IS_READY, timeout=TIMEOUT_MS)
     places = {
         tag: [i for i, cell in enumerate(sources) if tag in cell.metadata.get("tags", ())]
         for tag in ("setup", "proof", "diagram", "try-it", "exercise")
@@ -189,7 +190,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("notebooks", nargs="+", type=Path)
     notebooks, count = parser.parse_args().notebooks, 0
-    expect.set_options(timeout=90_000)
+    expect.set_options(timeout=TIMEOUT_MS)
     with chromium.launched() as browser:
         for notebook in notebooks:
             print(notebook.stem, flush=True)
@@ -199,7 +200,7 @@ def main() -> int:
                 faults: list[str] = []
                 try:
                     faults.extend(work_through(page, notebook))  # keeps those before an error
-                except AssertionError as error:
+                except (AssertionError, Error) as error:
                     faults.append(str(error)[:1500])
                     page.screenshot(path=SHOTS / f"{notebook.name[:2]}-failed.png")
                 page.close()
